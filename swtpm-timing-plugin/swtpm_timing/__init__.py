@@ -1,0 +1,1 @@
+"""Makes a VM's virtual TPM take as long as a named real chip."""

@@ -1,0 +1,3 @@
+from swtpm_timing.cli import main
+
+main()

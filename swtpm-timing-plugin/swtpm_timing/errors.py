@@ -1,0 +1,22 @@
+"""The two ways to fail. Each carries one message that names the cause and the mend."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class Error(Exception):
+    """Something failed, or a check did not hold."""
+
+    exit_status = 1
+
+
+class InputError(Error):
+    """What the user typed or handed in cannot be used."""
+
+    exit_status = 2
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """Return " (did you mean X?)" for the known word nearest to a misspelt one, if any is near."""
+    nearest = get_close_matches(word, list(known), n=1)
+    return f" (did you mean {nearest[0]}?)" if nearest else ""
