@@ -15,3 +15,5 @@ install_subdir('swtpm-timing-plugin/swtpm_timing', install_dir: python.get_insta
 foreach folder : ['profiles']
   install_subdir(folder, install_dir: package_dir / 'data')
 endforeach
+
+subdir('swtpm-timing-plugin/preload')

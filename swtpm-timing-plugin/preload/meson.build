@@ -1,0 +1,50 @@
+add_project_arguments(
+  '-D_GNU_SOURCE',
+  '-DOPENSSL_SUPPRESS_DEPRECATED', # libtpms calls them, so they must be intercepted
+  '-DSWTPM_TIMING_VERSION="@0@"'.format(meson.project_version()),
+  '-ffp-contract=off', # the same charges on every processor
+  '-fstack-protector-strong',
+  language: 'c',
+)
+
+# swtpm has loaded both already. libtpms is only looked up at run time, so that the plugin can
+# tell when it has been preloaded into some other program.
+libcrypto = dependency('libcrypto', version: '>=3.0')
+libtpms = dependency('libtpms', version: '>=0.9').partial_dependency(compile_args: true)
+
+preload_headers = include_directories('.')
+pricing_sources = files('commands.c', 'price.c', 'table.c', 'work.c')
+wire_sources = files('wire.c')
+
+preload = shared_module(
+  'swtpm-timing',
+  pricing_sources,
+  wire_sources,
+  files(
+    'intercept.c',
+    'meter.c',
+    'openssl.c',
+    'plugin.c',
+    'refuse.c',
+    'selftest.c',
+    'trace.c',
+    'wait.c',
+  ),
+  # A tail call into OpenSSL would make OpenSSL's own calls look like libtpms's. Fortified
+  # headers define poll() inline, where it could not be intercepted.
+  c_args: ['-fno-optimize-sibling-calls', '-U_FORTIFY_SOURCE'],
+  link_args: ['-Wl,-z,relro,-z,now'],
+  dependencies: [libcrypto, libtpms],
+  gnu_symbol_visibility: 'hidden',
+  install: true,
+  install_dir: package_dir / 'lib',
+)
+
+shared_module(
+  'swtpm-timing-price',
+  pricing_sources,
+  'price-api.c',
+  gnu_symbol_visibility: 'hidden',
+  install: true,
+  install_dir: package_dir / 'lib',
+)

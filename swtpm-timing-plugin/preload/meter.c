@@ -1,0 +1,197 @@
+#include "meter.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "selftest.h"
+
+#define CIPHER_BLOCK_SIZE 16
+#define SHA1_SIZE 20
+
+/* swtpm runs one command at a time. */
+static struct {
+    bool running;
+    bool tpm2;
+    struct bytes request;
+    struct work work;
+    struct keys_used used;
+    char cipher[NAME_SIZE];
+    size_t cipher_bytes;
+    bool derived_key;
+    int last_ecc_op;             /* 0 if none */
+    const void *self_test_hash;  /* the context that hashes a test vector */
+    uint64_t last_hash_bytes;
+    uint64_t loaded_state_bytes; /* 0 once its digest has been checked */
+} meter;
+
+void meter_begin(bool tpm2, struct bytes request)
+{
+    memset(&meter, 0, sizeof meter);
+    meter.running = true;
+    meter.tpm2 = tpm2;
+    meter.request = request;
+}
+
+struct work *meter_end(struct bytes response)
+{
+    uint32_t most = 0;
+
+    for (int hash = 0; hash < HASH_COUNT; hash++) {
+        if (meter.work.counts[OP_HASH(hash)] > most) {
+            most = meter.work.counts[OP_HASH(hash)];
+            meter.used.hash = hash_names[hash];
+        }
+    }
+    meter.running = false;
+    wire_describe(meter.tpm2, meter.request, response, &meter.used, &meter.work);
+    return &meter.work;
+}
+
+bool meter_is_running(void)
+{
+    return meter.running;
+}
+
+static void add(int op, uint64_t count)
+{
+    meter.work.counts[op] += (uint32_t)count;
+}
+
+static void take_back(int op, uint64_t count)
+{
+    if (meter.work.counts[op] >= count)
+        meter.work.counts[op] -= (uint32_t)count;
+}
+
+static size_t block_size(enum hash hash)
+{
+    return hash >= HASH_SHA384 ? 128 : 64;
+}
+
+/* The padding is one byte and the length, which takes an eighth of a block. */
+static uint64_t padded_blocks(enum hash hash, uint64_t bytes)
+{
+    return (bytes + block_size(hash) / 8) / block_size(hash) + 1;
+}
+
+void meter_hash_update(enum hash hash, const void *context, size_t buffered, struct bytes data)
+{
+    if (meter.tpm2 && selftest_is_hmac_pad(data))
+        meter.self_test_hash = context;
+    /* EC-Schnorr's test shows itself only in the hash that follows each of its multiplications. */
+    if (meter.last_ecc_op && selftest_is_ecc_digest(data)) {
+        meter.self_test_hash = context;
+        take_back(meter.last_ecc_op, 1);
+        meter.last_ecc_op = 0;
+    }
+    if (context != meter.self_test_hash)
+        add(OP_HASH(hash), (buffered + data.size) / block_size(hash));
+}
+
+void meter_hash_final(enum hash hash, const void *context, uint64_t total_bytes)
+{
+    if (context == meter.self_test_hash) {
+        meter.self_test_hash = NULL;
+        return;
+    }
+    add(OP_HASH(hash), padded_blocks(hash, total_bytes % block_size(hash)));
+    meter.last_hash_bytes = total_bytes;
+    if (total_bytes + SHA1_SIZE == meter.loaded_state_bytes) {
+        take_back(OP_HASH(hash), padded_blocks(hash, total_bytes));
+        meter.loaded_state_bytes = 0;
+    }
+}
+
+/* The TPM 1.2 emulator ends each state file with a SHA-1 digest of it. A chip has no such file. */
+void meter_state_stored(size_t size)
+{
+    if (!meter.tpm2 && meter.last_hash_bytes + SHA1_SIZE == size)
+        take_back(OP_HASH(HASH_SHA1), padded_blocks(HASH_SHA1, meter.last_hash_bytes));
+    meter.last_hash_bytes = 0;
+    add(OP_NV_WRITE, 1);
+}
+
+void meter_state_loaded(size_t size)
+{
+    if (!meter.tpm2)
+        meter.loaded_state_bytes = size;
+}
+
+/* A size between two of the priced ones counts as the larger. */
+static enum rsa_size rsa_size(int bits)
+{
+    static const int limits[RSA_SIZE_COUNT - 1] = {512, 768, 1024, 2048, 3072};
+    enum rsa_size size = RSA_512;
+
+    while (size < RSA_4096 && bits > limits[size])
+        size++;
+    return size;
+}
+
+/* A command is named after the key that it makes, or else after the first that it uses. */
+static void use_key(const char *name, bool made)
+{
+    if (made || !meter.used.key)
+        meter.used.key = name;
+}
+
+void meter_rsa(enum rsa_op op, int bits, const char *padding)
+{
+    add(OP_RSA(op, rsa_size(bits)), 1);
+    use_key(rsa_key_names[rsa_size(bits)], op == RSA_KEYGEN || op == RSA_DERIVE);
+    meter.used.padding = padding;
+}
+
+/* OpenSSL pads out of our sight. RFC 8017, 7.1: the label's digest, and MGF1 for the two masks. */
+void meter_oaep(int bits, enum hash hash, size_t digest_size)
+{
+    size_t modulus_size = ((size_t)bits + 7) / 8;
+
+    if (digest_size == 0 || modulus_size <= digest_size)
+        return;
+    size_t masked_size = modulus_size - digest_size - 1;
+    size_t mask_digests = (masked_size + digest_size - 1) / digest_size;
+    add(OP_HASH(hash), 1 + mask_digests * padded_blocks(hash, digest_size + 4) +
+                           padded_blocks(hash, masked_size + 4));
+}
+
+/*
+ * TPM 1.2 raises to a power only for DAA. TPM 2.0 does so to test the candidate
+ * primes of a primary key. How many it tries depends on the TPM's seed, so the
+ * first stands for the whole key.
+ */
+void meter_modular_power(int modulus_bits)
+{
+    if (!meter.tpm2) {
+        meter_rsa(RSA_DECRYPT, modulus_bits, NULL);
+    } else if (!meter.derived_key && wire_creates_object(meter.request)) {
+        meter.derived_key = true;
+        meter_rsa(RSA_DERIVE, 2 * modulus_bits, NULL);
+    }
+}
+
+void meter_ecc(enum ecc_op op, enum curve curve)
+{
+    if (op == ECC_MULTIPLY && wire_creates_object(meter.request))
+        op = ECC_KEYGEN;
+    meter.last_ecc_op = OP_ECC(op, curve);
+    add(meter.last_ecc_op, 1);
+    meter_curve_used(curve);
+}
+
+/* The last curve, since a self-test's comes before the command's own. */
+void meter_curve_used(enum curve curve)
+{
+    use_key(curve_names[curve], true);
+}
+
+void meter_cipher(const char *cipher, int key_bits, const char *mode, bool encrypt, size_t size)
+{
+    add(OP_CIPHER_BLOCK, (size + CIPHER_BLOCK_SIZE - 1) / CIPHER_BLOCK_SIZE);
+    if (size > meter.cipher_bytes) {
+        meter.cipher_bytes = size;
+        (void)snprintf(meter.cipher, sizeof meter.cipher, "%s%d:%s:%s", cipher, key_bits, mode,
+                       encrypt ? "encrypt" : "decrypt");
+        meter.used.cipher = meter.cipher;
+    }
+}

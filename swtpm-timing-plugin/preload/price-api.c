@@ -1,0 +1,29 @@
+/* The pricer as a library of its own, for swtpm_timing/pricing.py. It intercepts nothing. */
+#include "commands.h"
+#include "export.h"
+#include "price.h"
+
+EXPORT const char *swtpm_timing_op_name(size_t index)
+{
+    return index < OP_COUNT ? op_names[index] : NULL;
+}
+
+EXPORT const char *swtpm_timing_command_name(size_t index)
+{
+    return command_name_at(index);
+}
+
+EXPORT struct pricer *swtpm_timing_pricer_new(const char *table_text, size_t *bad_line)
+{
+    return pricer_new(table_text, bad_line);
+}
+
+EXPORT void swtpm_timing_pricer_free(struct pricer *pricer)
+{
+    pricer_free(pricer);
+}
+
+EXPORT struct charge swtpm_timing_pricer_charge(struct pricer *pricer, const struct work *work)
+{
+    return pricer_charge(pricer, work);
+}

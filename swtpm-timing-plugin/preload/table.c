@@ -1,0 +1,222 @@
+#include "table.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define FIRST_LINE "swtpm-timing-table 1"
+#define MAX_MAGNITUDE 1e18
+#define MAX_POINTS 1024
+#define MAX_PARTS 2
+#define MAX_POOL_PRIMES 1024
+#define MAX_HEADER_BYTES 2048
+
+const char *const basis_names[BASIS_COUNT] = {"measured", "derived", "assumed"};
+const char *const tpm_version_names[TPM_VERSION_COUNT] = {"either", "1.2", "2.0"};
+static const char *const variance_names[VARIANCE_COUNT] = {"sampled", "mean", "worst"};
+static const char *const mode_names[] = {"account", "delay"};
+
+/* The words of one line. After a fault `ok` stays false, so that one check covers the line. */
+struct line {
+    char *rest;
+    bool ok;
+};
+
+static const char *word(struct line *line)
+{
+    const char *text = strsep(&line->rest, " ");
+
+    if (text && *text)
+        return text;
+    line->ok = false;
+    return "";
+}
+
+static double number(struct line *line, double least, double most)
+{
+    char *end = NULL;
+    double value = strtod(word(line), &end);
+
+    if (!*end && value >= least && value <= most)
+        return value;
+    line->ok = false;
+    return least;
+}
+
+static uint64_t whole(struct line *line, uint64_t least, uint64_t most)
+{
+    char *end = NULL;
+
+    errno = 0;
+    uint64_t value = strtoull(word(line), &end, 10);
+    if (!*end && !errno && value >= least && value <= most)
+        return value;
+    line->ok = false;
+    return least;
+}
+
+static int choice(struct line *line, const char *const *names, int count)
+{
+    const char *text = word(line);
+
+    for (int i = 0; i < count; i++) {
+        if (strcmp(text, names[i]) == 0)
+            return i;
+    }
+    line->ok = false;
+    return 0;
+}
+
+static struct amount amount(struct line *line, double least)
+{
+    struct amount value;
+
+    value.ms = number(line, least, MAX_MAGNITUDE);
+    value.mj = number(line, least, MAX_MAGNITUDE);
+    return value;
+}
+
+static void parse_spread(struct line *line, struct spread *spread)
+{
+    size_t count = whole(line, 0, MAX_POINTS);
+    struct point last = {0, 0};
+
+    if (count == 0)
+        return;
+    spread->points = calloc(count, sizeof *spread->points);
+    if (!spread->points) {
+        line->ok = false;
+        return;
+    }
+    spread->count = count;
+    for (size_t i = 0; i < count; i++) {
+        last.probability = number(line, last.probability, i == 0 ? 0 : 1);
+        last.ratio = number(line, last.ratio, MAX_MAGNITUDE);
+        spread->points[i] = last;
+    }
+    if (last.probability < 1)
+        line->ok = false;
+}
+
+static void parse_options(struct line *line, struct table *table)
+{
+    table->tpm_version = choice(line, tpm_version_names, TPM_VERSION_COUNT);
+    table->seed = whole(line, 0, UINT64_MAX);
+    table->scale = number(line, 0, MAX_MAGNITUDE);
+    table->delay = choice(line, mode_names, 2);
+    table->variance = choice(line, variance_names, VARIANCE_COUNT);
+    table->has_energy = whole(line, 0, 1);
+    table->header = line->rest;
+    if (!line->rest || strlen(line->rest) > MAX_HEADER_BYTES)
+        line->ok = false;
+    line->rest = NULL;
+}
+
+static void parse_cost(struct line *line, struct table *table)
+{
+    int op = op_by_name(word(line));
+
+    if (op < 0 || table->costs[op].parts) {
+        line->ok = false;
+        return;
+    }
+    struct cost *cost = &table->costs[op];
+    cost->basis = choice(line, basis_names, BASIS_COUNT);
+    cost->mean = amount(line, 0);
+    cost->parts = (unsigned)whole(line, 1, MAX_PARTS);
+    cost->pool_primes = (unsigned)whole(line, 0, MAX_POOL_PRIMES);
+    parse_spread(line, &cost->spread);
+}
+
+static void parse_rule(struct line *line, struct table *table)
+{
+    struct rule *rules = reallocarray(table->rules, table->rule_count + 1, sizeof *rules);
+
+    if (!rules) {
+        line->ok = false;
+        return;
+    }
+    table->rules = rules;
+    struct rule *rule = &rules[table->rule_count++];
+    *rule = (struct rule){0};
+    rule->command = word(line);
+    rule->variant = word(line);
+    if (strcmp(rule->variant, "-") == 0)
+        rule->variant = "";
+    rule->basis = choice(line, basis_names, BASIS_COUNT);
+    rule->correction = amount(line, -MAX_MAGNITUDE);
+    rule->per_in_byte = amount(line, 0);
+    rule->work_ms = number(line, 0, MAX_MAGNITUDE);
+    parse_spread(line, &rule->spread);
+}
+
+static bool parse_line(char *text, struct table *table)
+{
+    struct line line = {text, true};
+    const char *kind = word(&line);
+
+    if (strcmp(kind, "options") == 0)
+        parse_options(&line, table);
+    else if (strcmp(kind, "cost") == 0)
+        parse_cost(&line, table);
+    else if (strcmp(kind, "rule") == 0)
+        parse_rule(&line, table);
+    else
+        return false;
+    return line.ok && !line.rest;
+}
+
+/* An op without a cost would be free, and nobody would be told. */
+static bool is_complete(const struct table *table)
+{
+    for (int op = 0; op < OP_COUNT; op++) {
+        if (!table->costs[op].parts)
+            return false;
+    }
+    return table->header != NULL;
+}
+
+static bool parse_lines(struct table *table, size_t *line_number)
+{
+    char *rest = table->text;
+
+    if (strcmp(strsep(&rest, "\n"), FIRST_LINE) != 0)
+        return false;
+    while (rest) {
+        char *text = strsep(&rest, "\n");
+
+        ++*line_number;
+        if (strcmp(text, "end") == 0)
+            return is_complete(table);
+        if (!parse_line(text, table))
+            return false;
+    }
+    return false;
+}
+
+struct table *table_parse(const char *text, size_t *bad_line)
+{
+    struct table *table = calloc(1, sizeof *table);
+
+    *bad_line = 1;
+    if (!table)
+        return NULL;
+    table->text = strdup(text);
+    if (table->text && parse_lines(table, bad_line))
+        return table;
+    table_free(table);
+    return NULL;
+}
+
+void table_free(struct table *table)
+{
+    if (!table)
+        return;
+    for (int op = 0; op < OP_COUNT; op++)
+        free(table->costs[op].spread.points);
+    for (size_t i = 0; i < table->rule_count; i++)
+        free(table->rules[i].spread.points);
+    free(table->rules);
+    free(table->text);
+    free(table);
+}

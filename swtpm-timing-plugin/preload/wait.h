@@ -1,0 +1,12 @@
+#pragma once
+
+#include <stdint.h>
+
+/* Call before swtpm installs its seccomp filter. */
+void wait_init(void);
+
+/*
+ * Waits until a time on CLOCK_MONOTONIC and returns NULL, or returns sooner with
+ * the reason: "control", "closed" or "signal".
+ */
+const char *wait_until(int64_t deadline_ns);

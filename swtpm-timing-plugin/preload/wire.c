@@ -1,0 +1,222 @@
+/*
+ * The only code that reads a guest's bytes. It reads codes, sizes and algorithm
+ * numbers, which no session encrypts, and turns them into words of its own: no
+ * byte of a request or a response is copied out.
+ */
+#include "wire.h"
+
+#include <openssl/sha.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "commands.h"
+
+enum {
+    HEADER_SIZE = 10,
+    CODE_OFFSET = 6,
+
+    TPM_ORD_EXECUTE_TRANSPORT = 0xe7,
+
+    TPM2_ST_SESSIONS = 0x8002,
+    TPM2_HT_PERMANENT = 0x40,
+    TPM2_CC_CREATE_PRIMARY = 0x131,
+    TPM2_CC_CREATE = 0x153,
+    TPM2_CC_RSA_DECRYPT = 0x159,
+    TPM2_CC_SEQUENCE_UPDATE = 0x15c,
+    TPM2_CC_SIGN = 0x15d,
+    TPM2_CC_ENCRYPT_DECRYPT = 0x164,
+    TPM2_CC_RSA_ENCRYPT = 0x174,
+    TPM2_CC_VERIFY_SIGNATURE = 0x177,
+    TPM2_CC_HASH = 0x17d,
+    TPM2_CC_CREATE_LOADED = 0x191,
+    TPM2_CC_ENCRYPT_DECRYPT_2 = 0x193,
+    TPM2_ALG_KEYEDHASH = 0x08,
+    TPM2_ALG_SYMCIPHER = 0x25,
+};
+
+static const char *algorithm_name(uint32_t id)
+{
+    static const char *const names[] = {
+        [0x03] = "tdes",   [0x04] = "sha1",   [0x05] = "hmac",      [0x06] = "aes",
+        [0x0b] = "sha256", [0x0c] = "sha384", [0x0d] = "sha512",    [0x13] = "sm4",
+        [0x14] = "rsassa", [0x16] = "rsapss", [0x18] = "ecdsa",     [0x1a] = "ecdaa",
+        [0x1b] = "sm2",    [0x26] = "camellia", [0x1c] = "ecschnorr",
+    };
+
+    return id < sizeof names / sizeof names[0] ? names[id] : NULL;
+}
+
+/* Takes bytes off the front. If there are too few, it takes all and returns none. */
+static struct bytes take(struct bytes *from, size_t size)
+{
+    struct bytes taken = {from->data, size};
+
+    if (size > from->size) {
+        from->size = 0;
+        taken.size = 0;
+    } else if (size) {
+        from->data += size;
+        from->size -= size;
+    }
+    return taken;
+}
+
+static uint32_t take_number(struct bytes *from, size_t size)
+{
+    struct bytes digits = take(from, size);
+    uint32_t value = 0;
+
+    for (size_t i = 0; i < digits.size; i++)
+        value = value << 8 | digits.data[i];
+    return value;
+}
+
+static struct bytes take_sized(struct bytes *from, size_t size_of_size)
+{
+    return take(from, take_number(from, size_of_size));
+}
+
+static uint32_t number_at(struct bytes message, size_t offset, size_t size)
+{
+    take(&message, offset);
+    return take_number(&message, size);
+}
+
+static uint32_t code_of(struct bytes message)
+{
+    return number_at(message, CODE_OFFSET, 4);
+}
+
+/* Returns what follows the handles and the sessions of a TPM 2.0 request. */
+static struct bytes parameters(struct bytes request, size_t handles)
+{
+    bool has_sessions = number_at(request, 0, 2) == TPM2_ST_SESSIONS;
+
+    take(&request, HEADER_SIZE + 4 * handles);
+    if (has_sessions)
+        take_sized(&request, 4);
+    return request;
+}
+
+/* Returns the algorithm that follows the first parameter, which is a sized buffer. */
+static const char *second_parameter(struct bytes request, size_t handles)
+{
+    struct bytes rest = parameters(request, handles);
+
+    take_sized(&rest, 2);
+    return algorithm_name(take_number(&rest, 2));
+}
+
+static void add_to_variant(struct work *work, const char *part)
+{
+    size_t length = strlen(work->variant);
+
+    if (part)
+        (void)snprintf(work->variant + length, NAME_SIZE - length, "%s%s", length ? ":" : "", part);
+}
+
+/* Never 0. It is 31 bits of a digest of the public template: no secret can be had from it. */
+static uint32_t template_id(struct bytes hierarchy, struct bytes template)
+{
+    uint8_t digest[SHA256_DIGEST_LENGTH];
+    SHA256_CTX context;
+
+    SHA256_Init(&context);
+    SHA256_Update(&context, hierarchy.data, hierarchy.size);
+    SHA256_Update(&context, template.data, template.size);
+    SHA256_Final(digest, &context);
+    return number_at((struct bytes){digest, sizeof digest}, 0, 4) | 1;
+}
+
+static void describe_creation(struct bytes request, const struct keys_used *used, struct work *work)
+{
+    struct bytes rest = parameters(request, 1);
+
+    take_sized(&rest, 2); /* inSensitive */
+    struct bytes template = take_sized(&rest, 2);
+    if (number_at(request, HEADER_SIZE, 1) == TPM2_HT_PERMANENT) {
+        take(&request, HEADER_SIZE);
+        work->template_id = template_id(take(&request, 4), template);
+    }
+
+    uint32_t type = take_number(&template, 2);
+    if (type == TPM2_ALG_SYMCIPHER) {
+        take(&template, 6);       /* nameAlg, objectAttributes */
+        take_sized(&template, 2); /* authPolicy */
+        const char *cipher = algorithm_name(take_number(&template, 2));
+        if (cipher && work->rc == 0)
+            (void)snprintf(work->variant, NAME_SIZE, "%s%u", cipher, take_number(&template, 2));
+    } else {
+        add_to_variant(work, type == TPM2_ALG_KEYEDHASH ? "keyedhash" : used->key);
+    }
+}
+
+static void describe_tpm2(struct bytes request, struct bytes response, const struct keys_used *used,
+                          struct work *work)
+{
+    if (wire_creates_object(request)) {
+        describe_creation(request, used, work);
+        return;
+    }
+    add_to_variant(work, used->key);
+    switch (code_of(request)) {
+    case TPM2_CC_SIGN: /* the scheme may be the key's own, so only the signature tells */
+        add_to_variant(work, algorithm_name(number_at(response, HEADER_SIZE + 4, 2)));
+        break;
+    case TPM2_CC_VERIFY_SIGNATURE:
+        add_to_variant(work, second_parameter(request, 1));
+        break;
+    case TPM2_CC_RSA_ENCRYPT:
+    case TPM2_CC_RSA_DECRYPT:
+        add_to_variant(work, used->padding);
+        break;
+    case TPM2_CC_HASH:
+        add_to_variant(work, second_parameter(request, 0));
+        break;
+    case TPM2_CC_SEQUENCE_UPDATE:
+        add_to_variant(work, used->hash);
+        break;
+    case TPM2_CC_ENCRYPT_DECRYPT:
+    case TPM2_CC_ENCRYPT_DECRYPT_2:
+        add_to_variant(work, used->cipher);
+        break;
+    default:
+        break;
+    }
+}
+
+/* A command that succeeds inside a transport session is named in the variant. */
+static void describe_tpm12(struct bytes request, struct bytes response,
+                           const struct keys_used *used, struct work *work)
+{
+    if (code_of(request) == TPM_ORD_EXECUTE_TRANSPORT && work->rc == 0) {
+        take(&request, HEADER_SIZE);
+        take(&response, HEADER_SIZE + 12); /* currentTicks, locality */
+        if (code_of(take_sized(&response, 4)) == 0)
+            command_name(false, code_of(take_sized(&request, 4)), work->variant);
+    }
+    add_to_variant(work, used->key);
+}
+
+bool wire_creates_object(struct bytes request)
+{
+    uint32_t code = code_of(request);
+
+    return code == TPM2_CC_CREATE || code == TPM2_CC_CREATE_PRIMARY ||
+           code == TPM2_CC_CREATE_LOADED;
+}
+
+void wire_describe(bool tpm2, struct bytes request, struct bytes response,
+                   const struct keys_used *used, struct work *work)
+{
+    command_name(tpm2, code_of(request), work->command);
+    work->rc = response.size >= HEADER_SIZE ? code_of(response) : UINT32_MAX;
+    work->counts[OP_COMMAND] = 1;
+    work->counts[OP_IN_BYTE] = (uint32_t)request.size;
+    work->counts[OP_OUT_BYTE] = (uint32_t)response.size;
+    work->variant[0] = '\0';
+    if (tpm2)
+        describe_tpm2(request, response, used, work);
+    else
+        describe_tpm12(request, response, used, work);
+}

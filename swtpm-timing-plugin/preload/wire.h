@@ -1,0 +1,27 @@
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "work.h"
+
+struct bytes {
+    const uint8_t *data;
+    size_t size;
+};
+
+/* What the meter saw of the keys that a command used. Each may be NULL. */
+struct keys_used {
+    const char *key;     /* "rsa2048", "p256" */
+    const char *padding; /* of an RSA operation: "oaep" */
+    const char *hash;    /* the one that did most of the hashing */
+    const char *cipher;  /* with its mode and direction: "aes128:cfb:encrypt" */
+};
+
+/* Whether a TPM 2.0 request makes an object: Create, CreatePrimary or CreateLoaded. */
+bool wire_creates_object(struct bytes request);
+
+/* Fills in the name, variant, result, template and sizes. Any bytes at all are safe to pass. */
+void wire_describe(bool tpm2, struct bytes request, struct bytes response,
+                   const struct keys_used *used, struct work *work);
