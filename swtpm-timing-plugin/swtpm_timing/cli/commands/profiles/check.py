@@ -1,0 +1,14 @@
+import click
+
+from swtpm_timing import profiles, table
+from swtpm_timing.options import Options
+
+
+@click.command("check")
+@click.argument("names", nargs=-1, metavar="[NAME|FILE]...")
+def command(names: tuple[str, ...]) -> None:
+    """Check that the plugin can run these profiles, or all that can be named."""
+    for name in names or profiles.names():
+        profile = profiles.load(name)
+        table.pricer(profile, Options())
+        click.echo(f"{name}: ok, {table.digest(profile)}")

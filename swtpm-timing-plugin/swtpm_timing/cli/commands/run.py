@@ -1,0 +1,46 @@
+import os
+from pathlib import Path
+
+import click
+
+from swtpm_timing import plugin, profiles, table
+from swtpm_timing.cli.timing_options import timing_options
+from swtpm_timing.errors import InputError
+from swtpm_timing.options import Options
+
+
+@click.command("run", context_settings={"allow_interspersed_args": False})
+@click.option("--profile", required=True, metavar="NAME|FILE", help="The chip to take after.")
+@timing_options
+@click.option(
+    "--trace",
+    type=click.Path(dir_okay=False, readable=False, path_type=Path),
+    help="Write a line for each command to this file, replacing an earlier trace.",
+)
+@click.argument("swtpm", nargs=-1, required=True, metavar="-- swtpm socket ...")
+def command(profile: str, options: Options, trace: Path | None, swtpm: tuple[str, ...]) -> None:
+    """Become a timed swtpm, with the same pid, arguments and exit status."""
+    chip = profiles.load(profile)
+    chip.require_version("2.0" if "--tpm2" in swtpm else "1.2")
+    plugin.probe(swtpm[0])
+    if trace:
+        _make_empty(trace)
+
+    # In memory, so that nothing is left to clean up once this process is swtpm.
+    descriptor = os.memfd_create("swtpm-timing-table", flags=0)
+    table_file = Path(f"/proc/self/fd/{descriptor}")
+    table_file.write_text(table.compile_table(chip, options))
+    os.execvpe(swtpm[0], swtpm, plugin.environment(table_file, trace))
+
+
+def _make_empty(trace: Path) -> None:
+    try:
+        if trace.is_file():
+            with trace.open("r+b") as file:
+                if not b'{"format":'.startswith(file.read(10)):
+                    raise InputError(f"{trace} exists and is no trace; remove it, or name another")
+                file.truncate(0)
+        else:
+            trace.touch(0o600)
+    except OSError as error:
+        raise InputError(f"cannot write the trace {trace}: {error.strerror}") from None

@@ -1,0 +1,80 @@
+"""Switches the plugin on in a swtpm, and reads its counters."""
+
+import json
+import os
+import subprocess
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from swtpm_timing import paths
+from swtpm_timing.errors import Error, InputError
+
+_PROBE_ANSWER = "swtpm-timing plugin loaded\n"
+_PROBE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Status:
+    """A running plugin's own account of itself. `lost` counts trace lines it could not write."""
+
+    pid: int
+    profile: str
+    digest: str
+    commands: int
+    charged_ms: float
+    late: int
+    lost: int
+
+
+def read_status(path: Path) -> Status | None:
+    """Return None if no plugin has written the file."""
+    try:
+        values = json.loads(path.read_bytes())
+        return Status(**{field.name: values[field.name] for field in fields(Status)})
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
+
+
+def environment(table: Path, trace: Path | None = None) -> dict[str, str]:
+    """Return this process's environment, with what makes a swtpm run under a table."""
+    variables = _preloading() | {"SWTPM_TIMING_TABLE": str(table)}
+    if trace:
+        variables["SWTPM_TIMING_TRACE"] = str(trace.absolute())
+    return variables
+
+
+def probe(swtpm: str) -> None:
+    """Prove that the plugin loads into a program. If it did not, the loader would only warn."""
+    try:
+        result = subprocess.run(
+            [swtpm, "--version"],
+            env=_preloading() | {"SWTPM_TIMING_PROBE": "1"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PROBE_SECONDS,
+            check=False,
+        )
+    except OSError as error:
+        raise InputError(f"cannot run {swtpm}: {error.strerror}; is swtpm installed?") from None
+    except subprocess.TimeoutExpired:
+        raise Error(f"the plugin did not load into {swtpm}: it did not answer") from None
+    if "is not swtpm" in result.stderr:
+        raise InputError(f"{swtpm} does not load libtpms; give the swtpm program itself after --")
+    if result.stdout != _PROBE_ANSWER:
+        cause = result.stderr.strip() or "it may be set-user-ID or statically linked"
+        raise Error(f"the plugin did not load into {swtpm}: {cause}")
+
+
+def _preloading() -> dict[str, str]:
+    inherited = {
+        name: value for name, value in os.environ.items() if not name.startswith("SWTPM_TIMING_")
+    }
+    library = str(paths.PRELOAD_LIBRARY)
+    if " " in library:
+        # LD_PRELOAD has no way to quote a space, but the library search path takes one.
+        search = [str(paths.PRELOAD_LIBRARY.parent), inherited.get("LD_LIBRARY_PATH", "")]
+        inherited["LD_LIBRARY_PATH"] = ":".join(filter(None, search))
+        library = paths.PRELOAD_LIBRARY.name
+    return inherited | {"LD_PRELOAD": f"{inherited.get('LD_PRELOAD', '')} {library}".lstrip()}

@@ -1,0 +1,97 @@
+"""What a profile is, whichever kind of file it came from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from swtpm_timing.errors import InputError
+from swtpm_timing.pricing import Work
+
+TPM_VERSIONS = ("1.2", "2.0")
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A mean time, how it varies, and where it comes from.
+
+    `quantiles_ms` maps percentiles, from 0 to 100, to times. With `prime_search` the time is
+    that of finding two primes, of which the chip keeps `pool_primes` ready while it is idle.
+    """
+
+    time_ms: float
+    basis: str
+    source: str
+    energy_mj: float | None = None
+    quantiles_ms: Mapping[float, float] = field(default_factory=dict)
+    prime_search: bool = False
+    pool_primes: int = 0
+
+    def scaled(self, factor: float, basis: str, source: str) -> "Figure":
+        """Return the figure of other work, which is `factor` times this work and has no pool."""
+        return replace(
+            self,
+            time_ms=self.time_ms * factor,
+            energy_mj=None if self.energy_mj is None else self.energy_mj * factor,
+            quantiles_ms={percent: ms * factor for percent, ms in self.quantiles_ms.items()},
+            pool_primes=0,
+            basis=basis,
+            source=source,
+        )
+
+
+@dataclass(frozen=True)
+class CommandTime:
+    """The whole time of a command that did `work`.
+
+    What the costs of that work leave over is added whenever the command succeeds. `in_byte_ms`
+    and `in_byte_mj` are added too, for each byte by which a request is longer than this one.
+    """
+
+    work: Work
+    figure: Figure
+    in_byte_ms: float = 0.0
+    in_byte_mj: float = 0.0
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.work.command, self.work.variant
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A chip. `costs` and `commands` hold what is stated, here or in the profile it extends."""
+
+    name: str
+    costs: Mapping[str, Figure]
+    commands: Mapping[tuple[str, str], CommandTime] = field(default_factory=dict)
+    tpm_version: str | None = None
+    vendor: str | None = None
+    model: str | None = None
+    firmware: str | None = None
+    description: str | None = None
+    path: Path | None = None
+    parent: "Profile | None" = None
+
+    @property
+    def has_energy(self) -> bool:
+        return self.costs["command"].energy_mj is not None
+
+    @property
+    def labels(self) -> dict[str, str | None]:
+        """What says which chip this is."""
+        return {
+            "name": self.name,
+            "tpm_version": self.tpm_version,
+            "vendor": self.vendor,
+            "model": self.model,
+            "firmware": self.firmware,
+            "description": self.description,
+            "extends": self.parent.name if self.parent else None,
+        }
+
+    def require_version(self, tpm_version: str) -> None:
+        if self.tpm_version not in (None, tpm_version):
+            raise InputError(
+                f"profile {self.name} is for TPM {self.tpm_version}, but this is a TPM"
+                f" {tpm_version}; `swtpm-timing profiles list` gives each profile's version"
+            )

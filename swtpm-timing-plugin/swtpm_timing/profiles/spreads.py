@@ -1,0 +1,54 @@
+"""Turns a figure's variation into the quantile function that the plugin draws from."""
+
+import itertools
+import math
+
+from swtpm_timing.profiles.model import Figure
+
+Points = list[tuple[float, float]]
+"""Probabilities from 0 to 1, each with a ratio to the mean. Lines join them."""
+
+# Raj et al., "fTPM: A Software-only Implementation of a TPM Chip", USENIX Security 2016, counted
+# the candidates for the primes of 1,000 keys: medians of 232 and 247, and 3,145 at worst.
+MEDIAN_CANDIDATES = 240
+WORST_CANDIDATES = 3145
+MEAN_CANDIDATES = MEDIAN_CANDIDATES / math.log(2)
+
+# The slowest sample keeps at least this share of the last interval: 1 in 1,000 after a p99.
+_LEAST_TAIL = 0.1
+
+
+def points(figure: Figure) -> Points:
+    """Return the spread of a figure, or of one of its two primes; empty if it does not vary."""
+    if figure.prime_search:
+        return _prime_search()
+    if not figure.quantiles_ms or not figure.time_ms:
+        return []
+    return _with_true_mean(
+        [(percent / 100, ms / figure.time_ms) for percent, ms in figure.quantiles_ms.items()]
+    )
+
+
+def _prime_search() -> Points:
+    """Each candidate is prime with one probability, so their number is geometric."""
+    return [
+        (
+            round(1 - 2 ** (-candidates / MEDIAN_CANDIDATES), 9),
+            round(candidates / MEAN_CANDIDATES, 9),
+        )
+        for candidates in range(0, WORST_CANDIDATES, 25)
+    ] + [(1.0, round(WORST_CANDIDATES / MEAN_CANDIDATES, 9))]
+
+
+def _with_true_mean(line: Points) -> Points:
+    """Bend the last interval until the mean is the measured one, or as near as it can be.
+
+    A maximum is often one outlier, and a straight line up to it would make it many.
+    """
+    mean = sum((p2 - p1) * (r1 + r2) / 2 for (p1, r1), (p2, r2) in itertools.pairwise(line))
+    (start, low), (end, high) = line[-2:]
+    tail = (end - start) * (high - low) / 2
+    if mean <= 1 or tail == 0:
+        return line
+    kept = max(1 - (mean - 1) / tail, _LEAST_TAIL)
+    return [*line[:-1], (max(start, end - kept * (end - start)), low), line[-1]]

@@ -1,0 +1,95 @@
+"""Finds profiles by name or by file, and follows their `extends`."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from swtpm_timing import paths
+from swtpm_timing.errors import InputError, suggestion
+from swtpm_timing.profiles import pro_format, toml_format
+from swtpm_timing.profiles.model import Profile
+
+SHIPPED = paths.DATA / "profiles"
+ADMINISTRATORS = Path("/etc/swtpm-timing/profiles")
+MAX_EXTENDS = 16
+
+_SUFFIXES = (".toml", ".pro")
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._+-]{0,99}")
+
+
+def names() -> list[str]:
+    """Return every name that `find` knows."""
+    return sorted(
+        {
+            path.stem
+            for folder in (ADMINISTRATORS, SHIPPED)
+            for suffix in _SUFFIXES
+            for path in folder.glob(f"*{suffix}")
+            if _NAME.fullmatch(path.stem)
+        }
+    )
+
+
+def find(name: str) -> Profile:
+    """Return the profile of this name. It never takes a path, so a root hook may call it."""
+    if not _NAME.fullmatch(name):
+        raise InputError(
+            f"{name!r:.120} is not the name of a profile; to use a file of your own, put it in"
+            f" {ADMINISTRATORS} and give its name without the suffix"
+        )
+    candidates = _candidates(name, [ADMINISTRATORS, SHIPPED])
+    if not candidates:
+        raise InputError(_unknown(name))
+    return _read(candidates[0], [])
+
+
+def load(name_or_file: str | Path) -> Profile:
+    """Return the profile in a file, if this has a slash or a suffix, or else that of this name."""
+    if isinstance(name_or_file, Path) or _is_file_name(name_or_file):
+        return _read(Path(name_or_file), [])
+    return find(name_or_file)
+
+
+def _is_file_name(text: str) -> bool:
+    return "/" in text or text.lower().endswith(_SUFFIXES)
+
+
+def _candidates(name: str, folders: Sequence[Path]) -> list[Path]:
+    files = (folder / f"{name}{suffix}" for folder in folders for suffix in _SUFFIXES)
+    return [file for file in files if file.is_file()]
+
+
+def _unknown(name: str) -> str:
+    return (
+        f"unknown profile {name!r}{suggestion(name.lower(), names())};"
+        " `swtpm-timing profiles list` shows them all"
+    )
+
+
+def _read(path: Path, children: list[Path]) -> Profile:
+    if path.suffix.lower() == ".pro":
+        return pro_format.read(path)
+    return toml_format.read(path, lambda name: _read_parent(name, [*children, path]))
+
+
+def _read_parent(name: str, children: list[Path]) -> Profile:
+    child = children[-1]
+    if not name.isprintable() or not (_is_file_name(name) or _NAME.fullmatch(name)):
+        raise InputError(f"{child}: extends: {name!r:.120} is neither a name nor a file")
+    if _is_file_name(name):
+        candidates = [child.parent / name]
+        if not candidates[0].is_file():
+            raise InputError(f"{child}: extends: there is no file {candidates[0]}")
+    else:
+        # Its own folder comes first, so that no administrator's file changes a shipped chip. The
+        # file itself comes last, so that it can extend the shipped profile that it replaces.
+        candidates = _candidates(name, [child.parent, ADMINISTRATORS, SHIPPED])
+        candidates.sort(key=child.samefile)
+    if not candidates:
+        raise InputError(f"{child}: extends: {_unknown(name)}")
+    if any(candidates[0].samefile(file) for file in children):
+        loop = " -> ".join(file.name for file in [*children, candidates[0]])
+        raise InputError(f"{child}: extends: the profiles form a loop: {loop}")
+    if len(children) > MAX_EXTENDS:
+        raise InputError(f"{children[0]}: extends: more than {MAX_EXTENDS} profiles deep")
+    return _read(candidates[0], children)

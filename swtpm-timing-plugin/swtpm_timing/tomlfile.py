@@ -1,0 +1,101 @@
+"""Reads a TOML file strictly, so that every mistake is reported with its file and place."""
+
+import math
+import tomllib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from swtpm_timing.errors import InputError, suggestion
+from swtpm_timing.textfile import read_text
+
+MAX_NUMBER = 1e9
+
+
+class Table:
+    """A TOML table that knows where it stands. Each getter refuses a missing or unfit value."""
+
+    def __init__(self, values: dict[str, Any], path: Path, place: str = "") -> None:
+        self._values = values
+        self._path = path
+        self._place = place
+
+    @classmethod
+    def read(cls, path: Path) -> "Table":
+        try:
+            return cls(tomllib.loads(read_text(path)), path)
+        except ValueError as error:
+            raise InputError(f"{path}: not valid TOML: {error}") from None
+        except RecursionError:
+            raise InputError(f"{path}: values are nested too deeply") from None
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def error(self, key: str, cause: str) -> InputError:
+        return InputError(f"{self._path}: {self._place}{key}: {cause}")
+
+    def allow_only(self, known: Collection[str]) -> None:
+        for key in self:
+            if key not in known:
+                raise self.error(key, f"unknown key{suggestion(key.lower(), known)}")
+
+    def text(self, key: str) -> str:
+        value: str = self._get(key, str, "text in quotes")
+        if not value.strip():
+            raise self.error(key, "is empty")
+        return value
+
+    def optional_text(self, key: str) -> str | None:
+        return self.text(key) if key in self else None
+
+    def choice(self, key: str, allowed: Collection[str]) -> str:
+        value = self.text(key)
+        if value.lower() not in allowed:
+            raise self.error(key, f"must be one of {', '.join(allowed)}, not {value!r}")
+        return value.lower()
+
+    def number(self, key: str, most: float = MAX_NUMBER) -> float:
+        """Return a finite number that is not negative."""
+        value = self._get(key, int | float, "a number")
+        if isinstance(value, float) and not math.isfinite(value):
+            raise self.error(key, f"must be a finite number, not {value}")
+        if value < 0:
+            raise self.error(key, f"must not be negative, but is {value}")
+        if value > most:
+            raise self.error(key, f"must be at most {most:.0f}")
+        return float(value)
+
+    def optional_number(self, key: str) -> float | None:
+        return self.number(key) if key in self else None
+
+    def count(self, key: str, most: float = MAX_NUMBER) -> int:
+        self._get(key, int, "a whole number")
+        return int(self.number(key, most))
+
+    def table(self, key: str) -> "Table":
+        """Return a table, which is empty if it is missing."""
+        values = self._get(key, dict, "a table") if key in self else {}
+        return Table(values, self._path, f"{self._place}{key}.")
+
+    def tables(self, key: str) -> list["Table"]:
+        """Return an array of tables, which is empty if it is missing. Places count from 1."""
+        kind = f"a list of [[{key}]] tables"
+        values = self._get(key, list, kind) if key in self else []
+        if not all(isinstance(value, dict) for value in values):
+            raise self.error(key, f"must be {kind}")
+        return [
+            Table(value, self._path, f"{self._place}{key}[{number}].")
+            for number, value in enumerate(values, 1)
+        ]
+
+    def _get(self, key: str, types: Any, kind: str) -> Any:
+        if key not in self:
+            raise self.error(key, f"missing; it must be {kind}")
+        value = self._values[key]
+        if isinstance(value, bool) or not isinstance(value, types):
+            raise self.error(key, f"must be {kind}, not {value!r:.60}")
+        return value

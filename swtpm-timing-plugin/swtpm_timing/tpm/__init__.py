@@ -1,0 +1,1 @@
+"""Talks to a TPM in its own wire format, to measure it."""

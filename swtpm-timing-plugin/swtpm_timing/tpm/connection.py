@@ -1,0 +1,57 @@
+"""Sends commands to a TPM, and times them as its client sees them."""
+
+import socket
+import time
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from swtpm_timing.errors import Error
+
+HEADER_SIZE = 10
+MAX_RESPONSE_SIZE = 8192
+
+
+class Connection(ABC):
+    """A way to a TPM. `last_ms` is how long the latest command took, from send to receipt."""
+
+    last_ms = 0.0
+
+    def transmit(self, request: bytes) -> bytes:
+        start_ns = time.perf_counter_ns()
+        response = self._exchange(request)
+        self.last_ms = (time.perf_counter_ns() - start_ns) / 1e6
+        return response
+
+    @abstractmethod
+    def _exchange(self, request: bytes) -> bytes: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class SocketConnection(Connection):
+    """swtpm's data channel, on a Unix socket."""
+
+    def __init__(self, path: Path) -> None:
+        self.socket = socket.socket(socket.AF_UNIX)
+        try:
+            self.socket.connect(str(path))
+        except OSError:
+            self.socket.close()
+            raise
+
+    def _exchange(self, request: bytes) -> bytes:
+        self.socket.sendall(request)
+        return self.receive()
+
+    def receive(self) -> bytes:
+        response = b""
+        while len(response) < max(HEADER_SIZE, int.from_bytes(response[2:6])):
+            part = self.socket.recv(MAX_RESPONSE_SIZE)
+            if not part:
+                raise Error("swtpm closed its socket in the middle of a command")
+            response += part
+        return response
+
+    def close(self) -> None:
+        self.socket.close()

@@ -1,0 +1,97 @@
+"""Runs a swtpm of one's own, timed or stock. It needs neither root nor libvirt."""
+
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from swtpm_timing import plugin, table, traces
+from swtpm_timing.errors import Error
+from swtpm_timing.options import Options
+from swtpm_timing.profiles import Profile
+from swtpm_timing.tpm.connection import SocketConnection
+
+_START_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Swtpm:
+    """A swtpm that has had TPM_Startup, and the connection of its one client."""
+
+    process: subprocess.Popen[bytes]
+    folder: Path
+    connection: SocketConnection
+
+    @property
+    def state(self) -> Path:
+        return self.folder / "state"
+
+    @property
+    def data_socket(self) -> Path:
+        return self.folder / "data"
+
+    @property
+    def control_socket(self) -> Path:
+        return self.folder / "data.ctrl"
+
+    @property
+    def trace(self) -> traces.Trace:
+        return traces.read(self.folder / "trace.jsonl")
+
+    def records(self) -> list[traces.Record]:
+        return list(self.trace)
+
+
+@contextmanager
+def started(
+    tpm_version: str,
+    profile: Profile | None = None,
+    options: Options | None = None,
+    *,
+    trace: bool = True,
+    state: Path | None = None,
+    arguments: Sequence[str] = (),
+) -> Iterator[Swtpm]:
+    """Run a swtpm under a profile, or a stock one, on a new state or on a copy of `state`."""
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="swtpm-timing-")))
+        if state:
+            shutil.copytree(state, folder / "state")
+        (folder / "state").mkdir(exist_ok=True)
+        environment = None
+        if profile:
+            profile.require_version(tpm_version)
+            plugin.probe("swtpm")
+            (folder / "table").write_text(table.compile_table(profile, options or Options()))
+            trace_file = folder / "trace.jsonl" if trace else None
+            environment = plugin.environment(folder / "table", trace_file)
+        with (folder / "log").open("wb") as log:
+            command = [*_command(tpm_version, folder), *arguments]
+            process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+        stack.callback(process.wait)
+        stack.callback(process.kill)
+        yield Swtpm(process, folder, stack.enter_context(closing(_connect(process, folder))))
+
+
+def _command(tpm_version: str, folder: Path) -> list[str]:
+    return [
+        *("swtpm", "socket", *(["--tpm2"] if tpm_version == "2.0" else [])),
+        *("--tpmstate", f"dir={folder}/state"),
+        *("--server", f"type=unixio,path={folder}/data"),
+        *("--ctrl", f"type=unixio,path={folder}/data.ctrl"),
+        *("--flags", "not-need-init,startup-clear"),
+    ]
+
+
+def _connect(process: subprocess.Popen[bytes], folder: Path) -> SocketConnection:
+    deadline = time.monotonic() + _START_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        try:
+            return SocketConnection(folder / "data")
+        except (FileNotFoundError, ConnectionRefusedError):
+            time.sleep(0.005)
+    raise Error(f"swtpm did not start: {(folder / 'log').read_text(errors='replace').strip()}")

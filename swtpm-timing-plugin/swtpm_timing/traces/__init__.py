@@ -1,0 +1,14 @@
+"""What the plugin recorded. docs/traces.md describes the file."""
+
+from swtpm_timing.traces.reader import Record, Trace, TruncatedTraceWarning, read
+from swtpm_timing.traces.summary import CommandSummary, Summary, summarize
+
+__all__ = [
+    "CommandSummary",
+    "Record",
+    "Summary",
+    "Trace",
+    "TruncatedTraceWarning",
+    "read",
+    "summarize",
+]

@@ -1,0 +1,136 @@
+"""Reads a trace a line at a time, so that its length does not matter."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Annotated, Any, Literal
+
+import msgspec
+
+from swtpm_timing.errors import InputError
+from swtpm_timing.options import Options
+from swtpm_timing.pricing import Work
+
+FORMAT = 1
+MAX_LINE_LENGTH = 1 << 16
+
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
+_Amount = Annotated[float, msgspec.Meta(ge=0, le=4e12)]
+_Word = Annotated[str, msgspec.Meta(max_length=63)]
+
+
+class TruncatedTraceWarning(UserWarning):
+    """A trace ends in the middle of a line, as it does when its disk was full."""
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """One command."""
+
+    seq: Annotated[int, msgspec.Meta(ge=0)]
+    time: _Amount
+    command: _Word
+    variant: _Word = ""
+    template: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{8}$")] | None = None
+    rc: _Count
+    in_bytes: _Count
+    out_bytes: _Count
+    ops: dict[str, _Count]
+    idle_ms: _Amount
+    charged_ms: _Amount
+    basis: Literal["measured", "derived", "assumed"]
+    assumed_ms: _Amount = 0.0
+    charged_mj: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    delivered_ms: _Amount
+    late: bool = False
+    interrupted: str | None = None
+
+    @property
+    def work(self) -> Work:
+        return Work(
+            self.command,
+            self.in_bytes,
+            self.out_bytes,
+            self.ops,
+            self.variant,
+            self.rc,
+            self.template,
+            self.idle_ms,
+        )
+
+
+class _Format(msgspec.Struct):
+    format: int
+
+
+class _Header(msgspec.Struct):
+    profile: str
+    digest: str
+    options: Options
+    tpm_version: Literal["1.2", "2.0"]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A trace file. Each iteration reads its commands afresh, as far as they are written."""
+
+    path: Path
+    header: dict[str, Any]
+    options: Options
+
+    def __iter__(self) -> Iterator[Record]:
+        decoder = msgspec.json.Decoder(Record)
+        with _open(self.path) as file:
+            lines = _lines(file, self.path)
+            next(lines, None)
+            for number, line in lines:
+                try:
+                    yield decoder.decode(line)
+                except (msgspec.DecodeError, RecursionError) as error:
+                    if line.endswith("\n"):
+                        raise InputError(
+                            f"{self.path}: line {number}: not a command of a trace: {error}"
+                        ) from None
+                    warnings.warn(
+                        f"{self.path}: line {number} is cut off, and was left out",
+                        TruncatedTraceWarning,
+                        stacklevel=2,
+                    )
+                    return
+
+
+def read(path: Path) -> Trace:
+    with _open(path) as file:
+        _, line = next(_lines(file, path), (0, ""))
+    if not line:
+        raise InputError(f"{path}: the file is empty; a trace begins with a header line")
+    try:
+        version = msgspec.json.decode(line, type=_Format).format
+        if version != FORMAT:
+            raise InputError(f"trace format {version} is not known; upgrade swtpm-timing")
+        header = msgspec.json.decode(line, type=_Header)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InputError(f"{path}: not a trace: its first line is no header ({error})") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return Trace(path, msgspec.json.decode(line), header.options)
+
+
+def _open(path: Path) -> IO[str]:
+    try:
+        if path.is_fifo():
+            raise InputError(f"{path}: a trace is read more than once; give a file, not a pipe")
+        return path.open(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+
+
+def _lines(file: IO[str], path: Path) -> Iterator[tuple[int, str]]:
+    try:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_LENGTH), ""), 1):
+            if len(line) == MAX_LINE_LENGTH:
+                raise InputError(f"{path}: line {number}: too long to be a line of a trace")
+            if not line.isspace():
+                yield number, line
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: not a trace: it is not UTF-8 text") from None
