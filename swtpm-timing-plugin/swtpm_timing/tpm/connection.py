@@ -3,6 +3,7 @@
 import socket
 import time
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from pathlib import Path
 
 from swtpm_timing.errors import Error
@@ -55,3 +56,47 @@ class SocketConnection(Connection):
 
     def close(self) -> None:
         self.socket.close()
+
+
+def code_of(message: bytes) -> int:
+    """Return a request's command code, or a response's return code."""
+    return int.from_bytes(message[6:HEADER_SIZE])
+
+
+class Relay(Connection):
+    """Passes commands on. What a subclass does around them is kept out of their time."""
+
+    def __init__(self, inner: Connection) -> None:
+        self.inner = inner
+
+    def transmit(self, request: bytes) -> bytes:
+        return self._exchange(request)
+
+    def _exchange(self, request: bytes) -> bytes:
+        response = self.inner.transmit(request)
+        self.last_ms = self.inner.last_ms
+        return response
+
+    def close(self) -> None:
+        self.inner.close()
+
+
+@dataclass(frozen=True)
+class Exchange:
+    number: int
+    time_ms: float
+
+
+class Recorder(Relay):
+    """Remembers the latest exchange of each command code. The first of all is number 0."""
+
+    def __init__(self, inner: Connection) -> None:
+        super().__init__(inner)
+        self.count = 0
+        self.latest: dict[int, Exchange] = {}
+
+    def _exchange(self, request: bytes) -> bytes:
+        response = super()._exchange(request)
+        self.latest[code_of(request)] = Exchange(self.count, self.last_ms)
+        self.count += 1
+        return response

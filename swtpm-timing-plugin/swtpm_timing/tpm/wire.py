@@ -3,6 +3,8 @@
 from swtpm_timing.errors import Error
 from swtpm_timing.tpm.connection import HEADER_SIZE, Connection
 
+DEBUG_PCR = 16
+
 
 class TpmError(Error):
     """The TPM answered a command with an error code."""

@@ -1,0 +1,129 @@
+"""Algorithm numbers, and the public templates of TPM 2.0 keys named like "ECC-NIST_P256".
+
+Every template has noDA: no use of such a key counts towards the TPM's lockout.
+"""
+
+from collections.abc import Mapping
+
+from swtpm_timing.errors import Error
+from swtpm_timing.tpm.tpm2 import EMPTY, sized
+from swtpm_timing.tpm.wire import u16, u32
+
+# TCG Algorithm Registry.
+ALGORITHMS = {
+    "RSA": 0x01,
+    "TDES": 0x03,
+    "SHA1": 0x04,
+    "HMAC": 0x05,
+    "AES": 0x06,
+    "KEYEDHASH": 0x08,
+    "SHA256": 0x0B,
+    "SHA384": 0x0C,
+    "SHA512": 0x0D,
+    "NULL": 0x10,
+    "SM3_256": 0x12,
+    "SM4": 0x13,
+    "RSASSA": 0x14,
+    "RSAES": 0x15,
+    "RSAPSS": 0x16,
+    "OAEP": 0x17,
+    "ECDSA": 0x18,
+    "ECDH": 0x19,
+    "ECDAA": 0x1A,
+    "SM2": 0x1B,
+    "ECSCHNORR": 0x1C,
+    "ECMQV": 0x1D,
+    "ECC": 0x23,
+    "SYMCIPHER": 0x25,
+    "CAMELLIA": 0x26,
+    "SHA3_256": 0x27,
+    "SHA3_384": 0x28,
+    "SHA3_512": 0x29,
+    "CTR": 0x40,
+    "OFB": 0x41,
+    "CBC": 0x42,
+    "CFB": 0x43,
+    "ECB": 0x44,
+}
+CURVES = {
+    "NIST_P192": 0x01,
+    "NIST_P224": 0x02,
+    "NIST_P256": 0x03,
+    "NIST_P384": 0x04,
+    "NIST_P521": 0x05,
+    "BN_P256": 0x10,
+    "BN_P638": 0x11,
+    "SM2_P256": 0x20,
+}
+
+NO_DA = 0x400
+_FIXED, _MADE_INSIDE, _USER_WITH_AUTH = 0x12, 0x20, 0x40
+_RESTRICTED, _DECRYPT, _SIGN = 0x10000, 0x20000, 0x40000
+
+
+class UnknownAlgorithmError(Error):
+    """A test names a key or a scheme that has no number here."""
+
+
+def algorithm(name: str) -> bytes:
+    return _number(name, ALGORITHMS)
+
+
+def curve(key: str) -> bytes:
+    return _number(key.removeprefix("ECC-"), CURVES)
+
+
+def _number(name: str, numbers: Mapping[str, int]) -> bytes:
+    if name not in numbers:
+        raise UnknownAlgorithmError(f"unknown algorithm {name}")
+    return u16(numbers[name])
+
+
+def _bits(text: str) -> bytes:
+    if not text.isdecimal() or int(text) > 0xFFFF:
+        raise UnknownAlgorithmError(f"unknown key size {text}")
+    return u16(int(text))
+
+
+NULL, SHA256 = algorithm("NULL"), algorithm("SHA256")
+AES_128_CFB = algorithm("AES") + u16(128) + algorithm("CFB")
+
+
+def signing_scheme(name: str, counter: bytes = EMPTY) -> bytes:
+    return algorithm(name) + SHA256 + (counter if name == "ECDAA" else b"")
+
+
+def ordinary(key: str, scheme: str = "NULL", mode: str = "NULL") -> bytes:
+    """Return an unrestricted key that serves any scheme, but for ECDAA, which needs its own."""
+    family, _, size = key.partition("-")
+    if family == "HMAC":
+        return (
+            _head("KEYEDHASH", _MADE_INSIDE | _SIGN) + algorithm("HMAC") + algorithm(size) + EMPTY
+        )
+    if family not in ("RSA", "ECC"):
+        cipher = algorithm(family) + _bits(size) + algorithm(mode)
+        return _head("SYMCIPHER", _MADE_INSIDE | _SIGN | _DECRYPT) + cipher + EMPTY
+    if scheme == "ECDAA":
+        return _asymmetric(key, _SIGN, NULL + signing_scheme(scheme))
+    return _asymmetric(key, _SIGN | _DECRYPT, NULL + NULL)
+
+
+def storage(key: str, unique: bytes = b"") -> bytes:
+    """Return a parent. As a primary key, it is another key for each `unique`."""
+    return _asymmetric(key, _FIXED | _RESTRICTED | _DECRYPT, AES_128_CFB + NULL, unique)
+
+
+def sealed_data() -> bytes:
+    return _head("KEYEDHASH", _FIXED) + NULL + EMPTY
+
+
+def _head(kind: str, attributes: int) -> bytes:
+    return algorithm(kind) + SHA256 + u32(attributes | _USER_WITH_AUTH | NO_DA) + EMPTY
+
+
+def _asymmetric(key: str, attributes: int, schemes: bytes, unique: bytes = b"") -> bytes:
+    family, _, size = key.partition("-")
+    head = _head(family, attributes | _MADE_INSIDE) + schemes
+    if family == "RSA":
+        return head + _bits(size) + u32(0) + sized(unique)
+    return head + curve(key) + NULL + sized(unique) + EMPTY
