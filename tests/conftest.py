@@ -1,1 +1,1 @@
-pytest_plugins = ["fixtures.lab"]
+pytest_plugins = ["fixtures.lab", "fixtures.virsh"]

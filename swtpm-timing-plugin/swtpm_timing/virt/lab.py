@@ -26,7 +26,7 @@ from swtpm_timing.virt.connection import connect
 
 DEFAULT_DIRECTORY = Path("/var/lib/swtpm-timing/lab")
 
-_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_PATH = f"{layout.WRAPPER.parent}:{layout.SYSTEM_PATH}"
 _PROGRAMS = {
     "libvirtd": "libvirt-daemon",
     "virtlogd": "libvirt-daemon",

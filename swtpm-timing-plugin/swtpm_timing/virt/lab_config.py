@@ -5,7 +5,7 @@ import uuid
 from pathlib import Path
 
 from swtpm_timing.errors import Error
-from swtpm_timing.virt import lab_mounts, layout
+from swtpm_timing.virt import installation, lab_mounts, layout
 
 _LIBVIRTD_CONF = """\
 auth_unix_ro = "none"
@@ -50,19 +50,17 @@ def write(root: Path) -> None:
 
     host_uuid = uuid.uuid4()
     (root / "etc/libvirt/libvirtd.conf").write_text(_LIBVIRTD_CONF.format(host_uuid=host_uuid))
-    (root / "etc/libvirt/qemu.conf").write_text(_QEMU_CONF)
+    layout.under(root, layout.QEMU_CONF).write_text(_QEMU_CONF)
     for path, account in _ACCOUNTS.items():
         layout.under(root, path).write_bytes(path.read_bytes() + account.encode())
         layout.under(root, path).chmod(0o644)
     for driver in _drivers():
         (layout.under(root, DRIVER_FOLDER) / driver.name).symlink_to(driver)
     # swtpm_setup keeps its certificate authority here, and runs as swtpm's account.
-    shutil.chown(root / "var/lib/swtpm-localca", _swtpm_account())
-
-
-def _swtpm_account() -> str | int:
-    authority = Path("/var/lib/swtpm-localca")
-    return authority.stat().st_uid if authority.exists() else "tss"
+    shutil.chown(
+        layout.under(root, layout.CERTIFICATE_AUTHORITY), layout.swtpm_account(root).pw_uid
+    )
+    installation.place(root)
 
 
 def _drivers() -> list[Path]:

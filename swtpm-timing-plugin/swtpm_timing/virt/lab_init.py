@@ -45,7 +45,7 @@ def _stop_at_end_of_input() -> None:
 
 
 def _supervise() -> None:
-    virtlogd, libvirtd = _spawn("virtlogd"), _spawn("libvirtd")
+    virtlogd, libvirtd = _spawn(Path("virtlogd")), _spawn(lab_mounts.LIBVIRTD)
     restarting = False
     while (number := signal.sigwait(_SIGNALS)) != signal.SIGTERM:
         if number == signal.SIGHUP:
@@ -53,14 +53,14 @@ def _supervise() -> None:
             os.kill(libvirtd, signal.SIGTERM)
         ended = _reap()
         if restarting and libvirtd in ended:
-            restarting, libvirtd = False, _spawn("libvirtd")
+            restarting, libvirtd = False, _spawn(lab_mounts.LIBVIRTD)
         elif ended & {virtlogd, libvirtd}:
             return
 
 
-def _spawn(daemon: str) -> int:
+def _spawn(daemon: Path) -> int:
     no_input = (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)
-    command = [daemon, "--pid-file", f"/run/libvirt/{daemon}.pid"]
+    command = [daemon.name, "--pid-file", f"/run/libvirt/{daemon.name}.pid"]
     return os.posix_spawnp(daemon, command, os.environ, file_actions=[no_input], setsigmask=())
 
 

@@ -7,6 +7,7 @@ each of the parent's other entries.
 
 import ctypes
 import os
+import shutil
 from collections.abc import Collection
 from pathlib import Path
 
@@ -17,15 +18,22 @@ PRIVATE_FOLDERS = (
     Path("/run/libvirt"),
     Path("/var/cache/libvirt"),
     Path("/var/lib/libvirt"),
-    Path("/var/lib/swtpm-localca"),
+    layout.CERTIFICATE_AUTHORITY,
     Path("/var/log/libvirt"),
     Path("/var/log/swtpm"),
-    layout.WRAPPER.parent,
     layout.LIBRARY.parent,
     layout.RUN,
     layout.TRACES,
 )
-PRIVATE_FILES = (Path("/etc/passwd"), Path("/etc/group"))
+PRIVATE_FILES = (Path("/etc/passwd"), Path("/etc/group"), layout.WRAPPER)
+
+# AppArmor confines a program by its path, and the host's rules for /usr/sbin/libvirtd know nothing
+# of the lab's hook and wrapper. The lab runs the same file under this name.
+LIBVIRTD = Path("/run/libvirt/libvirtd")
+
+# The administrator's profiles are shared with the lab, even if this is created after it starts.
+_CONFIGURATION = Path("/etc/swtpm-timing")
+_HOST_ETC = Path("/run/.host-etc")
 
 # Through these libvirtd would register its VMs with the host's systemd and firewall, and an
 # installation inside the lab would reach the host's services and AppArmor rules.
@@ -42,12 +50,16 @@ def enter(root: Path) -> None:
     _mount("proc", Path("/proc"), kind="proc")
     # With no cgroup file system in sight, libvirtd makes no groups on the host.
     _libc.umount2(b"/sys/fs/cgroup", _MNT_DETACH)
-    for parent in sorted({path.parent for path in private}):
-        _rebuild(parent, without=(*private, *_HIDDEN))
+    for parent in sorted({path.parent for path in private}, reverse=True):
+        if parent == _CONFIGURATION.parent:
+            _bind(parent, _HOST_ETC)
+        _rebuild(parent, without=(*private, *_HIDDEN, _CONFIGURATION))
+    _CONFIGURATION.symlink_to(_HOST_ETC / _CONFIGURATION.name)
     for path in private:
         _bind(layout.under(root, path), path)
         # Drops `noexec`, which /tmp often has and the hook, wrapper and library cannot run under.
         _mount("none", path, _MS_REMOUNT | _MS_BIND)
+    _bind(Path(shutil.which("libvirtd") or "libvirtd"), LIBVIRTD)
 
 
 def _rebuild(folder: Path, without: Collection[Path]) -> None:

@@ -1,14 +1,95 @@
 """Where the hook, the wrapper and each VM's files are, as libvirtd sees them."""
 
+import pwd
+import re
+import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
+from swtpm_timing.errors import Error
+
 HOOK = Path("/etc/libvirt/hooks/qemu.d/swtpm-timing")
-# First on libvirtd's PATH, and not on an ordinary user's.
-WRAPPER = Path("/usr/local/sbin/swtpm")
+# Ahead of the stock swtpm on the PATH of the system's libvirtd, and of each user's.
+WRAPPER = Path("/usr/local/bin/swtpm")
 LIBRARY = Path("/usr/local/lib/swtpm-timing/libswtpm-timing.so")
 RUN = Path("/run/swtpm-timing")
 TRACES = Path("/var/log/swtpm-timing")
+
+# In session mode, under the user's home: libvirt passes no XDG variable to a hook.
+SESSION_RUN = Path(".cache/swtpm-timing/run")
+SESSION_TRACES = Path(".local/state/swtpm-timing")
+
+SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 SOCKET = Path("/run/libvirt/libvirt-sock")
+QEMU_CONF = Path("/etc/libvirt/qemu.conf")
+CERTIFICATE_AUTHORITY = Path("/var/lib/swtpm-localca")
+
+
+@dataclass(frozen=True)
+class VmFiles:
+    """One VM's files. The hook makes them, and the wrapper knows them by the same names."""
+
+    folder: Path  # Exists while the VM runs with a profile.
+    trace: Path
+
+    @classmethod
+    def system(cls, uuid: str, root: Path = Path("/")) -> "VmFiles":
+        return cls(under(root, RUN) / uuid, under(root, TRACES) / f"{uuid}.jsonl")
+
+    @classmethod
+    def session(cls, uuid: str) -> "VmFiles":
+        return cls(Path.home() / SESSION_RUN / uuid, Path.home() / SESSION_TRACES / f"{uuid}.jsonl")
+
+    @property
+    def table(self) -> Path:
+        """What the plugin reads. The wrapper preloads the plugin if this exists."""
+        return self.folder / "table"
+
+    @property
+    def traced(self) -> Path:
+        """Exists if the plugin is to write the trace."""
+        return self.folder / "traced"
+
+    @property
+    def pid(self) -> Path:
+        """Empty until the wrapper has run."""
+        return self.folder / "pid"
+
+    @property
+    def status(self) -> Path:
+        """Empty until the plugin has taken hold."""
+        return self.folder / "status"
+
+
+def stock_swtpm() -> str:
+    """Return the program that the wrapper stands in front of."""
+    swtpm = shutil.which("swtpm", path=SYSTEM_PATH)
+    if swtpm is None:
+        raise Error("swtpm is not installed: install the packages swtpm and swtpm-tools")
+    return swtpm
+
+
+def past_wrapper(program: str) -> str:
+    """Return the stock swtpm if `program` is the wrapper, a script that no plugin can load into."""
+    found = shutil.which(program)
+    return stock_swtpm() if found and is_ours(Path(found)) else program
+
+
+def is_ours(script: Path) -> bool:
+    with script.open("rb") as start:
+        return b"\n# Installed by swtpm-timing" in start.read(100)
+
+
+def swtpm_account(root: Path = Path("/")) -> pwd.struct_passwd:
+    """Return the account under which the system's libvirtd runs swtpm."""
+    conf = under(root, QEMU_CONF)
+    text = conf.read_text(errors="replace") if conf.exists() else ""
+    if named := re.search(r"""^\s*swtpm_user\s*=\s*["']\+?([^"']+)""", text, re.MULTILINE):
+        return pwd.getpwuid(int(named[1])) if named[1].isdigit() else pwd.getpwnam(named[1])
+    # The default is compiled into libvirt. A distribution gives that account this folder.
+    if CERTIFICATE_AUTHORITY.exists() and (owner := CERTIFICATE_AUTHORITY.stat().st_uid):
+        return pwd.getpwuid(owner)
+    return pwd.getpwnam("tss")
 
 
 def under(root: Path, path: Path) -> Path:

@@ -1,0 +1,18 @@
+import click
+
+from swtpm_timing.cli.connect_option import connect_option
+from swtpm_timing.virt import attachment
+from swtpm_timing.virt.connection import connect, find_domain
+
+
+@click.command()
+@connect_option
+@click.argument("vm")
+def command(uri: str | None, vm: str) -> None:
+    """Return a VM's TPM to stock speed, from its next start."""
+    with connect(uri) as connection:
+        domain = find_domain(connection, vm)
+        if attachment.detach(domain):
+            click.echo(f"{domain.name()} runs with no profile {attachment.takes_effect(domain)}.")
+        else:
+            click.echo(f"{domain.name()} has no profile to detach.")

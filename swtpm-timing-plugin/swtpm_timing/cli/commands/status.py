@@ -1,0 +1,45 @@
+import dataclasses
+
+import click
+
+from swtpm_timing.cli.connect_option import connect_option
+from swtpm_timing.cli.output import json_option, print_json, print_table
+from swtpm_timing.errors import Error
+from swtpm_timing.virt import metadata, status
+from swtpm_timing.virt.connection import connect, find_domain
+
+_HEADERS = ("VM", "state", "next start", "live profile", "commands", "charged ms", "late", "trace")
+
+
+@click.command()
+@connect_option
+@click.argument("vm", required=False)
+@json_option
+def command(uri: str | None, vm: str | None, as_json: bool) -> None:
+    """Show what a VM, or every VM, asks for and what is live.
+
+    Exits with 1 if a VM would be refused at its next start, or runs without its profile.
+    """
+    with connect(uri) as connection:
+        domains = connection.listAllDomains() if vm is None else [find_domain(connection, vm)]
+        found = sorted(map(status.of, domains), key=lambda one: one.name)
+    if as_json:
+        print_json([_as_json(one) for one in found])
+    else:
+        print_table(_HEADERS, map(_as_row, found))
+    if problems := [f"{one.name}: {one.problem}" for one in found if one.problem]:
+        raise Error("\n".join(problems))
+
+
+def _as_json(one: status.Status) -> dict[str, object]:
+    return {**dataclasses.asdict(one), "live": one.live, "trace": one.trace and str(one.trace)}
+
+
+def _as_row(one: status.Status) -> list[object]:
+    asked = None
+    if wish := one.configured:
+        attributes = metadata.element(wish.profile, wish.options, wish.trace).attrib
+        asked = " ".join([attributes.pop("profile"), *map("=".join, attributes.items())])
+    live = one.counters
+    figures = [live.profile, live.commands, live.charged_ms, live.late] if live else [None] * 4
+    return [one.name, "running" if one.running else "shut off", asked, *figures, one.trace]

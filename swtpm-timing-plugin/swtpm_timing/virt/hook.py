@@ -1,0 +1,110 @@
+"""The hook's work for a VM that asks for a profile. A failure here stops the VM from starting.
+
+At `prepare` it leaves a table for the wrapper to find. At `start`, when swtpm runs and QEMU does
+not yet, it demands the plugin's own word that it is in place.
+"""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+from swtpm_timing import plugin, table
+from swtpm_timing.errors import Error
+from swtpm_timing.virt import layout, metadata
+from swtpm_timing.virt.layout import VmFiles
+
+WRAPPER_UNUSED = "libvirtd started swtpm without the wrapper"
+
+_REFUSED = 2
+_PLUGIN_TIMEOUT_S = 10
+_REINSTALL = "run `swtpm-timing libvirt install`"
+
+
+def run(operation: str, domain: ElementTree.Element) -> None:
+    settings = metadata.parse(domain)
+    if settings is None:
+        return
+    uuid = domain.findtext("uuid", "")
+    files = VmFiles.system(uuid) if os.geteuid() == 0 else VmFiles.session(uuid)
+    if operation == "prepare":
+        profile = metadata.profile_for(domain, settings.profile)
+        _prepare(files, table.compile_table(profile, settings.options), settings.trace)
+    else:
+        _verify(files)
+
+
+def _prepare(files: VmFiles, compiled: str, trace: bool) -> None:
+    # The folders stay ours, so swtpm's account can write to these files but not replace them.
+    owner = layout.swtpm_account().pw_uid if os.geteuid() == 0 else os.geteuid()
+    _try_loading(owner)
+    layout.make_folder(files.folder)
+    _create(files.pid, owner, 0o644)
+    _create(files.status, owner, 0o644)
+    if trace:
+        layout.make_folder(files.trace.parent)
+        _set_aside(files.trace)
+        _create(files.trace, owner, 0o600)
+        files.traced.touch()
+    files.table.write_text(compiled, encoding="utf-8")
+    files.table.chmod(0o644)
+
+
+def _try_loading(user: int) -> None:
+    """Fail with the loader's reason if it would skip the plugin, as it does without stopping."""
+    if not layout.WRAPPER.exists():
+        raise Error(f"the wrapper {layout.WRAPPER} is missing: {_REINSTALL}")
+    environment = {"LD_PRELOAD": str(layout.LIBRARY), "SWTPM_TIMING_PROBE": "1"}
+    command = [layout.stock_swtpm(), "--version"]
+    tried = subprocess.run(command, env=environment, user=user, capture_output=True, check=False)
+    if b"plugin loaded" not in tried.stdout:
+        reason = tried.stderr.decode(errors="replace").partition("\n")[0] or "it is not ours"
+        raise Error(f"the plugin {layout.LIBRARY} did not load ({reason}): {_REINSTALL}")
+
+
+def _create(path: Path, owner: int, mode: int) -> None:
+    path.touch(0o600, exist_ok=False)
+    path.chmod(mode)
+    os.chown(path, owner, -1)
+
+
+def _set_aside(trace: Path) -> None:
+    """Keep the last run's trace, unless it is the bare header of a start that failed."""
+    if not trace.exists():
+        return
+    with trace.open("rb") as lines:
+        has_commands = bool(lines.readline() and lines.read(1))
+    if has_commands:
+        trace.replace(trace.with_suffix(".previous.jsonl"))
+    else:
+        trace.unlink()
+
+
+def _verify(files: VmFiles) -> None:
+    if not files.pid.read_text():
+        raise Error(
+            f"{WRAPPER_UNUSED} {layout.WRAPPER}, so the TPM would not be timed: restart libvirtd, "
+            f"with {layout.WRAPPER.parent} ahead of the stock swtpm on its PATH"
+        )
+    deadline = time.monotonic() + _PLUGIN_TIMEOUT_S
+    while plugin.read_status(files.status) is None:
+        if time.monotonic() > deadline:
+            raise Error(
+                f"the plugin {layout.LIBRARY} did not load into this VM's swtpm: "
+                f"look for an AppArmor or SELinux denial, and {_REINSTALL}"
+            )
+        time.sleep(0.01)
+
+
+def main() -> None:
+    try:
+        run(sys.argv[1], ElementTree.parse(sys.stdin.buffer).getroot())
+    except (Error, OSError) as error:
+        print(f"swtpm-timing: {error}", file=sys.stderr)
+        sys.exit(_REFUSED)
+
+
+if __name__ == "__main__":
+    main()

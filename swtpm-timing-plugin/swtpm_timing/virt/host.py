@@ -1,0 +1,140 @@
+"""Installs into the host's own libvirt, and proves with a VM that the running daemon took it up."""
+
+import os
+import secrets
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from xml.etree import ElementTree
+
+import libvirt
+
+from swtpm_timing import paths
+from swtpm_timing.errors import Error
+from swtpm_timing.options import Options
+from swtpm_timing.virt import connection, diskless, hook, installation, layout, metadata, status
+
+_URI = "qemu:///system"
+_ROOT = Path("/")
+
+
+def install(progress: Callable[[str], None]) -> None:
+    """Return only once a VM has started with a profile under the running libvirtd."""
+    _require_root()
+    with connection.connect(_URI):
+        pass  # With no libvirtd to ask, change nothing.
+    progress(f"Installing {layout.HOOK}, {layout.WRAPPER} and {layout.LIBRARY}")
+    installation.place(_ROOT)
+    _reload_apparmor()
+    progress("Starting a small paused VM, to see that libvirtd uses them")
+    if not (unused := _probe()):
+        return
+
+    restart = _restart_command()
+    if restart is None or _list_vms(libvirt.VIR_CONNECT_LIST_DOMAINS_ACTIVE):
+        how = f"run `{shlex.join(restart)}`" if restart else "restart libvirtd"
+        raise Error(
+            f"the files are in place, but the running libvirtd ignores {unused}: {how}, then run "
+            "this command again. VMs keep running through a restart; a migration, save or backup "
+            "that is under way does not"
+        )
+    progress(f"libvirtd ignores {unused} until it restarts, and runs no VM: {shlex.join(restart)}")
+    _run(restart)
+    if unused := _probe():
+        raise Error(
+            f"libvirtd ignores {unused} even after a restart: see that it may read {layout.HOOK}, "
+            f"and that {layout.WRAPPER.parent} comes before the stock swtpm on its PATH"
+        )
+
+
+def uninstall(*, force: bool) -> bool:
+    """Remove the installation, and return whether there was one. libvirtd needs no restart."""
+    _require_root()
+    if not force:
+        try:
+            timed = [name for name, asks in _list_vms(0).items() if asks]
+        except Error as error:
+            raise Error(f"cannot see which VMs are timed ({error}): use --force") from error
+        if timed:
+            raise Error(
+                f"these VMs ask for a profile, and would silently run without it: "
+                f"{', '.join(sorted(timed))}. Detach and stop them first, or use --force"
+            )
+    removed = installation.remove(_ROOT)
+    if removed:
+        _reload_apparmor()
+    return removed
+
+
+def writable_by_others() -> Path | None:
+    """Return a place through which a user other than root could change what the hook runs."""
+    for code in (paths.PACKAGE, Path(sys.prefix).resolve()):
+        for path in (code, *code.parents):
+            facts = path.stat()
+            if facts.st_uid != 0 or (facts.st_mode & 0o1002) == 0o0002:
+                return path
+    return None
+
+
+def _require_root() -> None:
+    if os.geteuid() != 0:
+        raise Error(f"changing {layout.HOOK} needs root: use sudo")
+
+
+def _list_vms(flags: int) -> dict[str, bool]:
+    """Return the VMs' names, each with whether it asks for a profile now or at its next start."""
+    with connection.connect(_URI) as daemon:
+        return {
+            domain.name(): any(
+                metadata.candidates(connection.definition(domain, as_running=as_running))
+                for as_running in (False, True)
+            )
+            for domain in daemon.listAllDomains(flags)
+        }
+
+
+def _probe() -> str | None:
+    """Start a timed VM, and return the part of the installation that libvirtd ignored, if any."""
+    name = f"swtpm-timing-probe-{secrets.token_hex(4)}"
+    timing = metadata.element("instant", Options(), trace=False)
+    with diskless.definition(name, "2.0", timing) as probe, connection.connect(_URI) as daemon:
+        try:
+            flags = libvirt.VIR_DOMAIN_START_PAUSED | libvirt.VIR_DOMAIN_START_AUTODESTROY
+            domain = daemon.createXML(ElementTree.tostring(probe, encoding="unicode"), flags)
+        except libvirt.libvirtError as error:
+            if hook.WRAPPER_UNUSED in str(error):
+                return "the wrapper"
+            raise Error(f"the files are in place, but a timed VM did not start: {error}") from error
+        try:
+            return None if status.of(domain).live else "the hook"
+        finally:
+            domain.destroy()
+
+
+def _restart_command() -> list[str] | None:
+    if not Path("/run/systemd/system").is_dir():
+        return None
+    for unit in ("virtqemud.service", "libvirtd.service"):
+        if subprocess.run(["systemctl", "is-active", "--quiet", unit], check=False).returncode == 0:
+            return ["systemctl", "restart", unit]
+    return None
+
+
+def _reload_apparmor() -> None:
+    """Reload libvirtd's profile. Each VM's own is compiled afresh when it starts."""
+    profile = installation.APPARMOR / "usr.sbin.libvirtd"
+    parser = shutil.which("apparmor_parser", path=layout.SYSTEM_PATH)
+    loaded = Path("/sys/kernel/security/apparmor/profiles")
+    if parser and profile.exists() and loaded.exists():
+        names = {line.rpartition(" ")[0] for line in loaded.read_text().splitlines()}
+        if names & {"libvirtd", "/usr/sbin/libvirtd"}:
+            _run([parser, "--replace", "--skip-read-cache", str(profile)])
+
+
+def _run(command: list[str]) -> None:
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise Error(f"`{shlex.join(command)}` failed: {done.stderr.strip()}")

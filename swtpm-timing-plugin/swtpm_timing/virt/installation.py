@@ -1,0 +1,116 @@
+"""Puts the hook, the wrapper and the plugin into a tree, a host's or a lab's, and removes them."""
+
+import contextlib
+import json
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from swtpm_timing import paths
+from swtpm_timing.errors import Error
+from swtpm_timing.virt import layout, metadata
+
+APPARMOR = Path("/etc/apparmor.d")
+
+_TEMPLATES = paths.DATA / "libvirt"
+# Lists the folders and shared files that were not there before, for `remove`.
+_RECORD = layout.LIBRARY.with_name("installation.json")
+# Each of libvirt's AppArmor files includes its namesake under `local`, for additions like ours.
+_APPARMOR_FILES = ("usr.sbin.libvirtd", "abstractions/libvirt-qemu")
+_BEGIN, _END = b"\n# BEGIN swtpm-timing\n", b"# END swtpm-timing\n"
+
+
+def place(root: Path) -> None:
+    """Install under `root`, or bring an installation up to date."""
+    for script in (layout.WRAPPER, layout.HOOK):
+        if _is_foreign(layout.under(root, script)):
+            raise Error(f"{script} exists and is not swtpm-timing's: move it away first")
+    contents = {
+        layout.LIBRARY: paths.PRELOAD_LIBRARY.read_bytes(),
+        layout.WRAPPER: _render("wrapper.in", shlex.quote),
+        layout.HOOK: _render("hook.in", shlex.quote),
+    }
+    rules = {
+        APPARMOR / "local" / name: _render(f"apparmor/{Path(name).name}.in", str)
+        for name in _APPARMOR_FILES
+        if layout.under(root, APPARMOR / name).exists()
+    }
+
+    created = _created(root)
+    for path in (*contents, *rules):
+        created += layout.make_folder(layout.under(root, path.parent))
+    created += [new for path in rules if not (new := layout.under(root, path)).exists()]
+    record = {"version": 1, "created": [str(path.relative_to(root)) for path in created]}
+    _replace(layout.under(root, _RECORD), json.dumps(record).encode(), 0o644)
+    for path, block in rules.items():
+        target = layout.under(root, path)
+        target.write_bytes(_without_our_rules(target) + _BEGIN + block + _END)
+    for path, content in contents.items():
+        _replace(layout.under(root, path), content, 0o755)
+
+
+def remove(root: Path) -> bool:
+    """Undo `place`. Traces stay. Return whether anything was installed."""
+    created = _created(root)
+    files = [layout.under(root, path) for path in (layout.HOOK, layout.WRAPPER)]
+    files = [script for script in files if not _is_foreign(script)]
+    files += [layout.under(root, path) for path in (layout.LIBRARY, _RECORD)]
+    installed = any(path.exists() for path in files)
+    for name in _APPARMOR_FILES:
+        local = layout.under(root, APPARMOR / "local" / name)
+        if local.exists() and _BEGIN in local.read_bytes():
+            local.write_bytes(_without_our_rules(local))
+            if local in created and not local.stat().st_size:
+                local.unlink()
+    for path in files:
+        path.unlink(missing_ok=True)
+    shutil.rmtree(layout.under(root, layout.RUN), ignore_errors=True)
+    for folder in (layout.under(root, layout.TRACES), *reversed(created)):
+        with contextlib.suppress(OSError):  # It has come to hold someone's files.
+            folder.rmdir()
+    return installed
+
+
+def _is_foreign(script: Path) -> bool:
+    return script.exists() and not layout.is_ours(script)
+
+
+def _created(root: Path) -> list[Path]:
+    try:
+        record = json.loads(layout.under(root, _RECORD).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return []
+    return [root / name for name in record["created"]]
+
+
+def _render(template: str, quote: Callable[[str], str]) -> bytes:
+    values = {
+        "INTERPRETER": Path(sys.executable).resolve(),
+        "LIBRARY": layout.LIBRARY,
+        "NAMESPACES": metadata.NAMESPACES_PATTERN,
+        "PYTHON": sys.executable,
+        "RUN": layout.RUN,
+        "SESSION_RUN": layout.SESSION_RUN,
+        "SESSION_TRACES": layout.SESSION_TRACES,
+        "SWTPM": layout.stock_swtpm(),
+        "TRACES": layout.TRACES,
+        "WRAPPER": layout.WRAPPER,
+    }
+    text = (_TEMPLATES / template).read_text()
+    return re.sub(r"@([A-Z_]+)@", lambda name: quote(str(values[name[1]])), text).encode()
+
+
+def _without_our_rules(local: Path) -> bytes:
+    content = local.read_bytes() if local.exists() else b""
+    return re.sub(_BEGIN + b".*?" + _END, b"", content, flags=re.DOTALL)
+
+
+def _replace(path: Path, content: bytes, mode: int) -> None:
+    """Write by renaming, because a running swtpm has the old library mapped."""
+    draft = path.with_name(f".{path.name}.new")
+    draft.write_bytes(content)
+    draft.chmod(mode)
+    draft.replace(path)

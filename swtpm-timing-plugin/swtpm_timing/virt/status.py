@@ -1,0 +1,72 @@
+"""What a VM asks for, beside what its TPM is really doing."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import libvirt
+
+from swtpm_timing import plugin
+from swtpm_timing.errors import InputError
+from swtpm_timing.virt import connection, metadata
+from swtpm_timing.virt.layout import VmFiles
+from swtpm_timing.virt.metadata import Settings
+
+
+@dataclass(frozen=True)
+class Status:
+    """One VM's timing."""
+
+    name: str
+    uuid: str
+    running: bool
+    configured: Settings | None  # What the next start will use.
+    counters: plugin.Status | None  # The plugin's own report, if it is live.
+    trace: Path | None  # Of this run or, once the VM has stopped, of its last traced one.
+    problem: str | None  # Why the VM would not start, or runs without the profile it asks for.
+
+    @property
+    def live(self) -> bool:
+        return self.counters is not None
+
+
+def of(domain: libvirt.virDomain) -> Status:
+    """Return a VM's status. It is read from files, so its libvirtd must be on this host."""
+    root = connection.root_of(domain.connect())
+    if root is None:
+        raise InputError("only the VM's own host can see its plugin: run `status` there")
+    uuid = domain.UUIDString()
+    session = connection.is_session(domain.connect())
+    files = VmFiles.session(uuid) if session else VmFiles.system(uuid, root)
+    running = bool(domain.isActive())
+    counters = _counters(files, root, uuid) if running else None
+
+    configured = problem = None
+    try:
+        definition = connection.definition(domain)
+        if configured := metadata.parse(definition):
+            metadata.profile_for(definition, configured.profile)
+    except InputError as error:
+        problem = str(error)
+    if running and not counters and _asks_while_running(domain):
+        problem = (
+            "it asks for a profile, but its TPM is not timed: "
+            "run `swtpm-timing libvirt install`, then shut the VM down and start it"
+        )
+
+    traced = files.trace.exists() and (files.traced.exists() or not running)
+    trace = files.trace if traced else None
+    return Status(domain.name(), uuid, running, configured, counters, trace, problem)
+
+
+def _asks_while_running(domain: libvirt.virDomain) -> bool:
+    return bool(metadata.candidates(connection.definition(domain, as_running=True)))
+
+
+def _counters(files: VmFiles, root: Path, uuid: str) -> plugin.Status | None:
+    """Return the plugin's report, if the swtpm that wrote it still runs."""
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        report = plugin.read_status(files.status)
+        if report and uuid.encode() in (root / f"proc/{report.pid}/cmdline").read_bytes():
+            return report
+    return None

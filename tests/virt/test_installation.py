@@ -1,0 +1,96 @@
+"""The installed files, in a tree of the test's own."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from fixtures.virsh import run, succeed
+from swtpm_timing.errors import Error
+from swtpm_timing.virt import installation, layout
+
+LIBVIRTD_PROFILE = """\
+#include <tunables/global>
+profile libvirtd /usr/sbin/libvirtd {
+  /** rwmkl,
+  /usr/bin/* PUx,
+  /etc/libvirt/hooks/** rmix,
+  #include <local/usr.sbin.libvirtd>
+}
+profile libvirt-vm {
+  #include <abstractions/libvirt-qemu>
+}
+"""
+
+
+def contents(root):
+    return {path: path.is_file() and path.read_bytes() for path in root.rglob("*")}
+
+
+@pytest.fixture
+def confined(tmp_path):
+    """A tree with the outline of libvirt's AppArmor rules, and one rule of the administrator's."""
+    rules = layout.under(tmp_path, installation.APPARMOR)
+    shutil.copytree(Path("/etc/apparmor.d/tunables"), rules / "tunables")
+    (rules / "abstractions").mkdir()
+    (rules / "local").mkdir()
+    (rules / "usr.sbin.libvirtd").write_text(LIBVIRTD_PROFILE)
+    (rules / "local/usr.sbin.libvirtd").write_text("/opt/own PUx, # no line end")
+    (rules / "abstractions/libvirt-qemu").write_text(
+        "/{usr/,}bin/swtpm rmpix,\n#include <local/abstractions/libvirt-qemu>\n"
+    )
+    return tmp_path
+
+
+def test_placing_twice_and_removing_restores_the_tree(confined):
+    before = contents(confined)
+    installation.place(confined)
+    placed = contents(confined)
+    installation.place(confined)
+    assert contents(confined) == placed
+    assert installation.remove(confined)
+    assert contents(confined) == before
+    assert not installation.remove(confined)
+
+
+def test_apparmor_accepts_the_rules(confined):
+    installation.place(confined)
+    rules = layout.under(confined, installation.APPARMOR)
+    parser = shutil.which("apparmor_parser", path=layout.SYSTEM_PATH)
+    check = [parser, "--skip-kernel-load", "--skip-cache", "--base", rules]
+    succeed(run(*check, rules / "usr.sbin.libvirtd"))
+    expanded = succeed(run(*check, "--preprocess", rules / "usr.sbin.libvirtd"))
+    assert f'"{layout.WRAPPER}" PUx,' in expanded
+    assert f'"{layout.LIBRARY}" mr,' in expanded
+
+
+def test_someone_elses_swtpm_is_neither_replaced_nor_removed(tmp_path):
+    theirs = layout.under(tmp_path, layout.WRAPPER)
+    theirs.parent.mkdir(parents=True)
+    theirs.write_bytes(b"\x7fELF")
+    before = contents(tmp_path)
+    with pytest.raises(Error, match="is not swtpm-timing's"):
+        installation.place(tmp_path)
+    installation.remove(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_the_wrapper_is_otherwise_the_stock_swtpm(tmp_path):
+    installation.place(tmp_path)
+    stock = shutil.which("swtpm", path=layout.SYSTEM_PATH)
+    assert layout.past_wrapper(str(layout.under(tmp_path, layout.WRAPPER))) == stock
+    assert layout.past_wrapper("true") == "true"
+    for arguments in (["socket", "--print-capabilities"], ["a b", ""]):
+        ours, theirs = (
+            run(one, *arguments) for one in (layout.under(tmp_path, layout.WRAPPER), stock)
+        )
+        assert (ours.returncode, ours.stdout) == (theirs.returncode, theirs.stdout)
+
+
+def test_the_hook_never_fails_a_running_vm(tmp_path):
+    installation.place(tmp_path)
+    xml = '<domain><metadata><t:nonsense xmlns:t="urn:swtpm-timing:9"/></metadata></domain>'
+    hook = layout.under(tmp_path, layout.HOOK)
+    assert run(hook, "vm", "prepare", input=xml).returncode == 2
+    for operation in ("reconnect", "started", "stopped", "release", "migrate", "restore"):
+        assert succeed(run(hook, "vm", operation, input=xml)) == ""
