@@ -12,8 +12,15 @@ package_dir = python.get_install_dir() / 'swtpm_timing'
 
 # Whole folders are installed, so that a new module, chip or scenario edits no build file.
 install_subdir('swtpm-timing-plugin/swtpm_timing', install_dir: python.get_install_dir())
-foreach folder : ['profiles', 'swtpm-timing-plugin/libvirt']
+foreach folder : [
+  'measurements',
+  'profiles',
+  'swtpm-timing-plugin/libvirt',
+]
   install_subdir(folder, install_dir: package_dir / 'data')
 endforeach
 
 subdir('swtpm-timing-plugin/preload')
+if get_option('tests')
+  subdir('tests/c')
+endif

@@ -1,0 +1,1 @@
+"""The targets of speed and accuracy, each beside stock swtpm. A module's `run` gives its rows."""

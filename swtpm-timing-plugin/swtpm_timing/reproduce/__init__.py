@@ -1,0 +1,1 @@
+"""Repeats published experiments, to set our figures beside theirs."""
