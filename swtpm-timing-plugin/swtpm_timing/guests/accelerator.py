@@ -1,0 +1,46 @@
+"""KVM or TCG. A /dev/kvm that opens may still run no guest, so only a boot can tell."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from swtpm_timing.errors import InputError
+from swtpm_timing.guests import Progress, cache, steps
+
+VARIABLE = "SWTPM_TIMING_ACCELERATOR"
+QEMU = "qemu-system-x86_64"
+
+_PROBE_S = 8
+
+
+def choose(kernel: Path, progress: Progress) -> str:
+    """Return "kvm" or "tcg". The answer is kept until the host reboots."""
+    if chosen := os.environ.get(VARIABLE, "").lower():
+        if chosen not in ("kvm", "tcg"):
+            raise InputError(f"{VARIABLE} must be kvm or tcg, not {chosen!r}")
+        return chosen
+    if not os.access("/dev/kvm", os.R_OK | os.W_OK):
+        return "tcg"
+
+    def probe(folder: Path) -> None:
+        progress(f"Trying whether KVM works here, for at most {_PROBE_S} s")
+        (folder / "answer").write_text("kvm" if boots(kernel, "kvm", _PROBE_S) else "tcg")
+
+    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return (cache.entry("accelerator", [boot_id], probe, progress) / "answer").read_text()
+
+
+def boots(kernel: Path, accelerator: str, within_s: float) -> bool:
+    """Say whether a kernel with no disk gets as far as looking for one."""
+    command: list[str | Path] = [
+        *(*steps.TETHERED, QEMU, "-accel", accelerator, "-cpu", "max", "-m", "256"),
+        *("-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot"),
+        *("-kernel", kernel, "-append", "console=ttyS0 quiet panic=-1"),
+    ]
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=within_s, check=False
+        )
+    except subprocess.TimeoutExpired:
+        return False
+    return b"Unable to mount root fs" in done.stdout

@@ -1,0 +1,65 @@
+"""The domain XML of a guest: what is fixed when it boots, and what each restore sets anew."""
+
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement
+
+from swtpm_timing import paths
+from swtpm_timing.guests.images import Image
+from swtpm_timing.guests.network import Link
+
+TEMPLATE = paths.DATA / "vm-images" / "domain.xml"
+DISK = "disk.qcow2"
+CONSOLE = "console.log"
+
+_QEMU = "{http://libvirt.org/schemas/domain/qemu/1.0}"
+ElementTree.register_namespace("qemu", _QEMU.strip("{}"))
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What a guest boots with."""
+
+    name: str
+    image: Image
+    tpm_version: str
+    memory_mib: int = 256
+    kernel_arguments: str = ""
+
+
+def new(hardware: Hardware, accelerator: str) -> Element:
+    """Describe a VM that has yet to boot."""
+    domain = ElementTree.fromstring(TEMPLATE.read_bytes())
+    if accelerator == "kvm":
+        domain.set("type", "kvm")
+        SubElement(domain, "cpu", mode="host-passthrough")
+    for path, text in {
+        "name": hardware.name,
+        "uuid": uuid.uuid4(),
+        "memory": hardware.memory_mib,
+        "os/kernel": hardware.image.folder / "vmlinuz",
+        "os/initrd": hardware.image.folder / "initrd.img",
+        "os/cmdline": f"{domain.findtext('os/cmdline')} {hardware.kernel_arguments}".strip(),
+    }.items():
+        _child(domain, path).text = str(text)
+    _child(domain, "devices/tpm/backend").set("version", hardware.tpm_version)
+    return domain
+
+
+def place(domain: Element, folder: Path, link: Link, timing: Element | None) -> None:
+    """Give a new or saved VM this run's files, link and <tpm:timing> element."""
+    _child(domain, "devices/disk/source").set("file", str(folder / DISK))
+    for source in domain.iterfind("devices/*[@type='file']/source[@append]"):
+        source.set("path", str(folder / CONSOLE))
+    command_line = _child(domain, f"{_QEMU}commandline")
+    command_line.clear()
+    for argument in link.qemu_arguments():
+        SubElement(command_line, f"{_QEMU}arg", value=argument)
+    if timing is not None:
+        SubElement(domain, "metadata").append(timing)
+
+
+def _child(parent: Element, path: str) -> Element:
+    return next(parent.iterfind(path))

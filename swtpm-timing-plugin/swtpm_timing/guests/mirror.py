@@ -1,0 +1,74 @@
+"""Where Debian's packages come from: the host's apt knows."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from swtpm_timing.errors import Error
+
+VARIABLE = "SWTPM_TIMING_MIRROR"
+SUITE = "bookworm"
+
+_HOST_CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
+
+
+def sources() -> list[str]:
+    """Return sources.list lines for the guest's suite, on the mirrors that the host uses."""
+    if chosen := os.environ.get(VARIABLE):
+        return [f"deb {chosen} {SUITE} main"]
+    return sources_from(_ask("apt-get", "indextargets", "--format=$(ORIGIN)|$(LABEL)|$(REPO_URI)"))
+
+
+def sources_from(targets: str) -> list[str]:
+    """Choose Debian's own archives from apt's lines of "origin|label|address"."""
+    rows = [line.split("|", 2) for line in targets.splitlines()]
+    by_label = {label: address for origin, label, address in reversed(rows) if origin == "Debian"}
+    if "Debian" not in by_label:
+        raise Error(
+            "the host's apt knows no Debian mirror: run `apt-get update`, "
+            f"or set {VARIABLE} to a mirror's address"
+        )
+    suites = {"Debian": SUITE, "Debian-Security": f"{SUITE}-security"}
+    return [f"deb {by_label[key]} {suite} main" for key, suite in suites.items() if key in by_label]
+
+
+def apt_settings() -> str:
+    """Return the host's proxy settings, in the syntax of apt.conf."""
+    lines = _ask("apt-config", "dump", "--no-empty", "Acquire::http", "Acquire::https").splitlines()
+    proxies = [f"{line}\n" for line in lines if "::proxy" in line.lower()]
+    for scheme in ("http", "https"):
+        if proxy := os.environ.get(f"{scheme}_proxy"):
+            proxies.insert(0, f'Acquire::{scheme}::Proxy "{proxy}";\n')
+    return "".join(['Acquire::Languages "none";\n', 'Acquire::Retries "3";\n', *proxies])
+
+
+@contextmanager
+def reachable_from(root: Path) -> Iterator[None]:
+    """Lend a tree the host's way to the mirror, and take it back with all that apt fetched."""
+    lent = root / "etc/apt/host"
+    lent.mkdir()
+    if Path(_HOST_CERTIFICATES).exists():
+        shutil.copy(_HOST_CERTIFICATES, lent / "ca.crt")
+    settings = root / "etc/apt/apt.conf.d/00host"
+    settings.write_text(apt_settings() + 'Acquire::https::CaInfo "/etc/apt/host/ca.crt";\n')
+    (root / "etc/apt/sources.list").write_text("\n".join([*sources(), ""]))
+    own = {name: (root / name).read_bytes() for name in ("etc/hosts", "etc/resolv.conf")}
+    for name in own:
+        shutil.copyfile(Path("/", name), root / name)
+    yield
+    for name, content in own.items():
+        (root / name).write_bytes(content)
+    settings.unlink()
+    (root / "etc/apt/sources.list").write_text("")  # an address may hold a password
+    shutil.rmtree(lent)
+    for fetched in ("var/cache/apt", "var/lib/apt/lists"):
+        for path in (root / fetched).rglob("*"):
+            if path.is_file():
+                path.unlink()
+
+
+def _ask(*command: str) -> str:
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout

@@ -1,0 +1,94 @@
+"""Commands in a guest. They share one connection: a handshake costs an emulated CPU a second."""
+
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from swtpm_timing.errors import Error
+from swtpm_timing.guests import steps
+from swtpm_timing.guests.images import Image
+
+_LOST = 255  # ssh's own exit status
+
+
+class CommandFailed(Error):
+    """A command in a guest ran, and ended with a status other than 0."""
+
+    def __init__(self, command: str, status: int, stderr: str) -> None:
+        super().__init__(f"`{command}` ended with status {status}\n{steps.tail(stderr)}".strip())
+        self.status = status
+        self.stderr = stderr
+
+
+class Ssh:
+    """The way to root's shell in one guest, through a port on 127.0.0.1."""
+
+    def __init__(self, image: Image, port: int, folder: Path) -> None:
+        self.port = port
+        self._socket = folder / "ssh"
+        self._master: subprocess.Popen[bytes] | None = None
+        # ssh gives spaces and % in a path a meaning, so it gets none from the cache's.
+        (folder / "keys").symlink_to(image.folder)
+        settings = {
+            "BatchMode": "yes",
+            "Ciphers": "chacha20-poly1305@openssh.com",
+            "ControlPath": self._socket,
+            "HostKeyAlias": "guest",
+            "IdentityAgent": "none",
+            "IdentityFile": folder / "keys/id_ed25519",
+            "LogLevel": "ERROR",
+            "UserKnownHostsFile": folder / "keys/known_hosts",
+        }
+        # For another client, such as Ansible, to share the connection.
+        self.options = ["-F/dev/null", *(f"-o{key}={value}" for key, value in settings.items())]
+        self._ssh = [*steps.TETHERED, "ssh", *self.options, "-p", str(port), "root@127.0.0.1"]
+
+    def connect(self, timeout_s: float) -> None:
+        self.close()
+        self._master = subprocess.Popen(
+            [*self._ssh, "-MN"],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+        )
+        deadline = time.monotonic() + timeout_s
+        while not self._socket.exists():
+            if self._master.poll() is not None:
+                reason = self._master.communicate()[1].decode(errors="replace")
+                raise Error(f"ssh could not log in:\n{steps.tail(reason)}")
+            if time.monotonic() > deadline:
+                raise Error(f"ssh could not log in within {timeout_s:g} s")
+            time.sleep(0.02)
+
+    def close(self) -> None:
+        if self._master:
+            self._master.kill()
+            self._master.communicate()
+            self._master = None
+        self._socket.unlink(missing_ok=True)
+
+    @contextmanager
+    def spawn(self, command: str) -> Iterator["subprocess.Popen[bytes]"]:
+        """Start a shell command with pipes to and from it; hang up on it at the end."""
+        pipe = subprocess.PIPE
+        arguments = [*self._ssh, "--", command]
+        with subprocess.Popen(arguments, stdin=pipe, stdout=pipe, stderr=pipe) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
+
+    def run(self, command: str, stdin: bytes, timeout_s: float) -> bytes:
+        with self.spawn(command) as process:
+            try:
+                stdout, stderr = process.communicate(stdin, timeout_s)
+            except subprocess.TimeoutExpired:
+                raise Error(f"`{command}` did not end within {timeout_s:g} s") from None
+        complaint = stderr.decode(errors="replace")
+        if process.returncode == _LOST and not (self._master and self._master.poll() is None):
+            raise Error(f"the guest was lost during `{command}`\n{steps.tail(complaint)}".strip())
+        if process.returncode:
+            raise CommandFailed(command, process.returncode, complaint)
+        return stdout
