@@ -1,1 +1,1 @@
-pytest_plugins = ["fixtures.lab", "fixtures.virsh"]
+pytest_plugins = ["fixtures.guests", "fixtures.lab", "fixtures.virsh"]

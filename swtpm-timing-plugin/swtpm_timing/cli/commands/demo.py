@@ -1,0 +1,72 @@
+"""swtpm-timing demo"""
+
+import click
+
+from swtpm_timing.cli import output
+from swtpm_timing.scenarios import definition, runner, wording
+from swtpm_timing.scenarios.results import Result
+from swtpm_timing.virt.lab import temporary_lab
+
+_STOCK = "instant"
+
+
+@click.command()
+@click.option("--profile", default="infineon-1.2", show_default=True, help="The chip, by name.")
+@output.json_option
+def command(profile: str, as_json: bool) -> None:
+    """Run sealed storage in VMs, on a stock TPM and on a timed one. Needs root.
+
+    The VMs run in a temporary libvirtd; the host's own is left alone.
+    """
+    scenario = definition.find("sealed-storage")
+    timed_plan = runner.plan(scenario, profile)
+    stock_plan = runner.plan(scenario, _STOCK, timed_plan.tpm_version)
+    output.progress("Starting a private libvirtd")
+    with temporary_lab() as lab:
+        stock = runner.execute(lab, stock_plan, progress=output.progress)
+        output.progress(f"Now on {profile}. A chip can take a minute to make an RSA key")
+        timed = runner.execute(lab, timed_plan, progress=output.progress)
+    if as_json:
+        output.print_json({"stock": stock.as_json(), "timed": timed.as_json()})
+    else:
+        _print(stock, timed)
+
+
+def _print(stock: Result, timed: Result) -> None:
+    assert stock.tpm and timed.tpm
+    chip = timed.profile
+    click.echo(
+        f"\nSealed storage on TPM {timed.tpm_version}: {timed.parameters['bytes']} bytes, "
+        "sealed to the PCR that measures a program.\n"
+    )
+    output.print_table(
+        (
+            *("\nphase", "ms in the TPM\nstock", f"\n{chip}"),
+            *("ms elapsed\nstock", f"\n{chip}"),
+        ),
+        [
+            (old.name, old.tpm.delivered_ms, new.tpm.delivered_ms, old.elapsed_ms, new.elapsed_ms)
+            for old, new in zip(stock.phases, timed.phases, strict=True)
+            if old.tpm and new.tpm
+        ],
+        decimals=0,
+    )
+    click.echo()
+    stock_ms = {row.command: row.delivered_ms / row.count for row in stock.tpm.commands}
+    output.print_table(
+        ("\ncommand", "\ncount", "ms each\nstock", f"\n{chip}", "\ncharged", "\nbasis"),
+        [
+            (
+                *(row.command, row.count, stock_ms.get(row.command)),
+                *(row.delivered_ms / row.count, row.mean_ms, row.basis),
+            )
+            for row in timed.tpm.commands
+        ],
+    )
+    notes = [
+        *wording.notes(timed),
+        f"Stock is swtpm under the profile `{_STOCK}`, which traces each command and delays none.",
+        "The commands are those of create-key, seal and unseal.",
+        "A charge was measured on that chip, derived from its other figures, or only assumed.",
+    ]
+    click.echo("\n" + "\n".join(notes))

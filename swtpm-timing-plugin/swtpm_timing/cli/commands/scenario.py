@@ -1,0 +1,129 @@
+"""swtpm-timing scenario list|run"""
+
+from pathlib import Path
+
+import click
+
+from swtpm_timing.cli import output
+from swtpm_timing.cli.timing_options import timing_options
+from swtpm_timing.errors import InputError
+from swtpm_timing.guests.guest import TIMEOUT_S
+from swtpm_timing.options import Options
+from swtpm_timing.scenarios import definition, runner, wording
+from swtpm_timing.scenarios.results import Result
+from swtpm_timing.virt.lab import temporary_lab
+
+
+@click.group()
+def command() -> None:
+    """Run applications inside VMs with a timed TPM."""
+
+
+@command.command("list")
+@output.json_option
+def list_(as_json: bool) -> None:
+    """List the shipped scenarios, with the defaults of their parameters."""
+    scenarios = definition.shipped()
+    if as_json:
+        output.print_json(
+            [
+                {
+                    "name": one.name,
+                    "summary": one.summary,
+                    "tpm_versions": one.tpm_versions,
+                    "guests": list(one.guests),
+                    "parameters": {
+                        name: {"default": each.default, "help": each.help, "choices": each.choices}
+                        for name, each in one.parameters.items()
+                    },
+                }
+                for one in scenarios
+            ]
+        )
+        return
+    rows = []
+    for one in scenarios:
+        defaults = "\n".join(f"{name}={value}" for name, value in one.values({}).items())
+        rows.append((one.name, ", ".join(one.tpm_versions), defaults or None, one.summary))
+    output.print_table(("scenario", "TPM", "parameters", "summary"), rows)
+
+
+@command.command()
+@click.argument("name")
+@click.option("--profile", help="The chip, by name.  [default: stock swtpm, with no trace]")
+@click.option(
+    "--tpm-version",
+    type=click.Choice(definition.TPM_VERSIONS),
+    help="[default: the profile's, or else the scenario's first]",
+)
+@click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Set a parameter.")
+@timing_options
+@click.option(
+    "--timeout",
+    type=click.IntRange(1, 86400),
+    default=int(TIMEOUT_S),
+    show_default=True,
+    metavar="SECONDS",
+    help="Give up on a guest whose command takes longer.",
+)
+@click.option(
+    "--keep",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Copy each guest's trace and console log to this folder.",
+)
+@output.json_option
+def run(
+    name: str,
+    profile: str | None,
+    tpm_version: str | None,
+    settings: tuple[str, ...],
+    options: Options,
+    timeout: int,
+    keep: Path | None,
+    as_json: bool,
+) -> None:
+    """Run the scenario NAME, or the one in the folder NAME, in a temporary lab. Needs root."""
+    parameters = {}
+    for setting in settings:
+        key, equals, value = setting.partition("=")
+        if not equals:
+            raise InputError(f"--set takes KEY=VALUE, not {setting!r}")
+        parameters[key.strip()] = value
+    plan = runner.plan(definition.find(name), profile, tpm_version, parameters, options)
+    with temporary_lab() as lab:
+        result = runner.execute(lab, plan, progress=output.progress, timeout_s=timeout, keep=keep)
+    if as_json:
+        output.print_json(result.as_json())
+    else:
+        _print(result)
+
+
+def _print(result: Result) -> None:
+    click.echo(
+        f"{result.scenario} on TPM {result.tpm_version}, {result.profile or 'stock swtpm'}\n"
+    )
+    output.print_table(
+        ("phase", "kind", "commands", "charged ms", "in TPM ms", "other ms", "elapsed ms"),
+        [
+            (
+                *(phase.name, phase.kind),
+                *((tpm.count, tpm.charged_ms, tpm.delivered_ms) if tpm else (None,) * 3),
+                *(phase.other_ms, phase.elapsed_ms),
+            )
+            for phase in result.phases
+            for tpm in [phase.tpm]
+        ],
+    )
+    if result.tpm and result.tpm.commands:
+        click.echo()
+        output.print_table(
+            ("in the trusted phases", "count", "mean ms", "charged ms", "basis"),
+            [
+                (row.command, row.count, row.mean_ms, row.charged_ms, row.basis)
+                for row in result.tpm.commands
+            ],
+        )
+    if result.metrics:
+        click.echo()
+        output.print_table(("metric", "value"), result.metrics.items(), decimals=2)
+    click.echo("\n" + "\n".join(wording.notes(result)))

@@ -1,0 +1,127 @@
+"""What a scenario's code is given: its guests and parameters, and ways to mark its phases."""
+
+import re
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from swtpm_timing.errors import Error
+from swtpm_timing.guests import Progress, quiet
+from swtpm_timing.guests.guest import Guest
+from swtpm_timing.guests.ssh import CommandFailed
+
+
+class Refused(Error):
+    """For a verifier on the host to raise, with its reason, when it does not accept something."""
+
+
+@dataclass
+class Span:
+    """A phase as it was seen from the host. `kind` is baseline, trusted or attack."""
+
+    name: str
+    kind: str
+    elapsed_ms: float = 0.0
+    seqs: dict[str, range] = field(default_factory=dict)  # of its TPM commands, by traced guest
+    refusal: str | None = None
+
+
+class Run:
+    """One run of a scenario. Phases follow one another; they do not nest."""
+
+    def __init__(
+        self,
+        guests: Mapping[str, Guest],
+        tpm_version: str,
+        parameters: Mapping[str, Any],
+        progress: Progress = quiet,
+    ) -> None:
+        self.guests = guests
+        self.tpm_version = tpm_version
+        self.parameters = parameters
+        self.spans: list[Span] = []
+        self.metrics: dict[str, float | str] = {}
+        self.current: Span | None = None  # stays set when a phase fails
+        self._progress = progress
+        self._cursors = {name: _Cursor(one.trace) for name, one in guests.items() if one.trace}
+
+    @property
+    def guest(self) -> Guest:
+        """The first guest, which in most scenarios is the only one."""
+        return next(iter(self.guests.values()))
+
+    def baseline(self, name: str) -> AbstractContextManager[Span]:
+        """Mark the application as it runs without a TPM."""
+        return self._span(name, "baseline")
+
+    def phase(self, name: str) -> AbstractContextManager[Span]:
+        """Mark a step of the trusted application."""
+        return self._span(name, "trusted")
+
+    @contextmanager
+    def attack(self, name: str, refused_with: str) -> Iterator[None]:
+        """Mark a step that must end in `Refused` or `CommandFailed`, for a stated reason.
+
+        `refused_with` is a regular expression, sought in the message or the command's stderr.
+        """
+        with self._span(name, "attack") as span:
+            try:
+                yield
+            except (Refused, CommandFailed) as error:
+                reason = error.stderr if isinstance(error, CommandFailed) else str(error)
+                found = re.search(refused_with, reason)
+                if not found:
+                    wrong = f"the attack failed, but not with {refused_with!r}: {error}"
+                    raise Error(wrong) from error
+                span.refusal = "".join(filter(str.isprintable, found[0]))
+            else:
+                raise Error("the attack was not refused")
+
+    def check(self, holds: bool, otherwise: str) -> None:
+        """End the run with a message unless something holds."""
+        if not holds:
+            raise Error(otherwise)
+
+    def report(self, name: str, value: float | str) -> None:
+        """Add a figure of the scenario's own to the result. Put its unit in the name."""
+        self.metrics[name] = value
+
+    @contextmanager
+    def _span(self, name: str, kind: str) -> Iterator[Span]:
+        if self.current:
+            raise Error(f"phase {name} starts inside another: phases do not nest")
+        if any(span.name == name for span in self.spans):
+            raise Error(f"two phases are named {name}")
+        self._progress(name)
+        span = self.current = Span(name, kind)
+        first = {guest: cursor.next_seq() for guest, cursor in self._cursors.items()}
+        start = time.monotonic()
+        yield span
+        span.elapsed_ms = (time.monotonic() - start) * 1000
+        span.seqs = {guest: range(first[guest], self._cursors[guest].next_seq()) for guest in first}
+        self.spans.append(span)
+        self.current = None
+
+
+class _Cursor:
+    """Follows a growing trace.
+
+    A command's line is written before the guest gets the reply. So once the guest says that it
+    is done, all its commands are in the file, and no clock is needed to tell whose they are.
+    """
+
+    def __init__(self, trace: Path) -> None:
+        self._trace = trace
+        self._offset = 0
+        self._lines = 0
+
+    def next_seq(self) -> int:
+        with self._trace.open("rb") as file:
+            file.seek(self._offset)
+            while block := file.read(1 << 20):
+                self._lines += block.count(b"\n")
+            self._offset = file.tell()
+        return self._lines  # the header, and one line for each seq so far

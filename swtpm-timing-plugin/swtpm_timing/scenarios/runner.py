@@ -1,0 +1,158 @@
+"""Runs a scenario: checks the request, restores the guests, calls the code, reads the traces."""
+
+import importlib.util
+import shutil
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from swtpm_timing import profiles, table
+from swtpm_timing.errors import Error, InputError
+from swtpm_timing.guests import Progress, images, machines, network, quiet
+from swtpm_timing.guests.domain import Hardware
+from swtpm_timing.guests.guest import TIMEOUT_S, Guest
+from swtpm_timing.options import Options
+from swtpm_timing.scenarios import results
+from swtpm_timing.scenarios.definition import Scenario, Value
+from swtpm_timing.scenarios.run import Run
+from swtpm_timing.virt import metadata
+from swtpm_timing.virt.lab import Lab
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A run that was checked and can start. Make one with `plan`."""
+
+    scenario: Scenario
+    code: Callable[[Run], None]
+    tpm_version: str
+    profile: profiles.Profile | None
+    options: Options
+    parameters: dict[str, Value]
+
+
+def plan(
+    scenario: Scenario,
+    profile: str | None = None,
+    tpm_version: str | None = None,
+    parameters: Mapping[str, Value] | None = None,
+    options: Options | None = None,
+) -> Plan:
+    """Find every mistake that can be found without a VM. No profile means stock swtpm."""
+    chip = profiles.find(profile) if profile is not None else None
+    options = options or Options()
+    if chip is None and options != Options():
+        raise InputError("stock swtpm has no seed, scale, mode or variance: name a profile")
+    version = tpm_version or (chip and chip.tpm_version) or scenario.tpm_versions[0]
+    if version not in scenario.tpm_versions:
+        supported = " and ".join(scenario.tpm_versions)
+        raise InputError(f"{scenario.name} runs on TPM {supported}, not on TPM {version}")
+    if chip:
+        chip.require_version(version)
+    values = scenario.values(parameters or {})
+    return Plan(scenario, _load_code(scenario), version, chip, options, values)
+
+
+def prepare(
+    lab: Lab, scenario: Scenario, tpm_version: str, progress: Progress = quiet
+) -> dict[str, machines.Saved]:
+    """Return the scenario's guests at rest, building and booting whatever the cache lacks."""
+    image = images.build(scenario.layer(), progress)
+    states = {}
+    for name, guest in scenario.guests.items():
+        vm = f"{scenario.name}-{name}"
+        hardware = Hardware(vm, image, tpm_version, guest.memory_mib, guest.kernel_arguments)
+        states[name] = machines.saved(lab, hardware, guest.prepare, progress)
+    return states
+
+
+def execute(
+    lab: Lab,
+    plan: Plan,
+    *,
+    progress: Progress = quiet,
+    timeout_s: float = TIMEOUT_S,
+    keep: Path | None = None,
+) -> results.Result:
+    """Run a plan. The folder `keep` gets each guest's trace and console log, also on failure."""
+    scenario, profile = plan.scenario, plan.profile
+    if keep:
+        keep.mkdir(parents=True, exist_ok=True)
+    states = prepare(lab, scenario, plan.tpm_version, progress)
+    title = f"{scenario.name} on {profile.name if profile else 'stock swtpm'}"
+    progress(f"{title}: restoring {', '.join(states)}")
+    with ExitStack() as stack:
+        guests = {}
+        for name, link in network.links(list(states)).items():
+            timing = metadata.element(profile.name, plan.options, trace=True) if profile else None
+            machine = machines.restored(lab, states[name], timing, link, timeout_s)
+            guests[name] = stack.enter_context(machine)
+            if keep:
+                stack.callback(_keep_logs, guests[name], keep / name)
+        run = Run(guests, plan.tpm_version, plan.parameters, lambda at: progress(f"{title}: {at}"))
+        _call(plan, run)
+        files = {name: guest.trace for name, guest in guests.items() if guest.trace}
+        state = next(iter(states.values()))
+        return results.Result(
+            scenario=scenario.name,
+            tpm_version=plan.tpm_version,
+            profile=profile.name if profile else None,
+            profile_digest=table.digest(profile) if profile else None,
+            options=plan.options,
+            parameters=plan.parameters,
+            accelerator=state.accelerator,
+            image_digest=state.hardware.image.digest,
+            phases=results.phases(run.spans, files),
+            tpm=results.trusted_total(run.spans, files),
+            metrics=run.metrics,
+        )
+
+
+def _call(plan: Plan, run: Run) -> None:
+    try:
+        plan.code(run)
+    except Exception as error:
+        if run.current:
+            step = f"in phase {run.current.name}"
+        else:
+            step = f"after phase {run.spans[-1].name}" if run.spans else "before its first phase"
+        failure = f"{plan.scenario.name} failed {step}: {_cause(error, plan.scenario)}"
+        consoles = [guest.last_words() for guest in run.guests.values()]
+        raise Error("\n".join([failure, *consoles])) from error
+
+
+def _load_code(scenario: Scenario) -> Callable[[Run], None]:
+    """Import scenario.py as a package, so that `from . import x` finds the files beside it."""
+    path = scenario.folder / "scenario.py"
+    name = f"swtpm_timing_scenario_{abs(hash(path))}"
+    folders = [str(scenario.folder)]
+    spec = importlib.util.spec_from_file_location(name, path, submodule_search_locations=folders)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise InputError(f"{path} cannot be loaded: {_cause(error, scenario)}") from error
+    code: Callable[[Run], None] | None = getattr(module, "main", None)
+    if not callable(code):
+        raise InputError(f"{path} must define main(run)")
+    return code
+
+
+def _cause(error: Exception, scenario: Scenario) -> str:
+    """Word an exception; one that the scenario did not mean to raise, with its place there."""
+    if isinstance(error, Error):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if Path(frame.filename).is_relative_to(scenario.folder)]
+    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {error}{place}"
+
+
+def _keep_logs(guest: Guest, stem: Path) -> None:
+    shutil.copyfile(guest.console, f"{stem}.console.log")
+    if guest.trace:
+        shutil.copyfile(guest.trace, f"{stem}.trace.jsonl")
