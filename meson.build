@@ -13,9 +13,12 @@ package_dir = python.get_install_dir() / 'swtpm_timing'
 # Whole folders are installed, so that a new module, chip or scenario edits no build file.
 install_subdir('swtpm-timing-plugin/swtpm_timing', install_dir: python.get_install_dir())
 foreach folder : [
+  'ansible',
   'measurements',
   'profiles',
+  'scenarios',
   'swtpm-timing-plugin/libvirt',
+  'vm-images',
 ]
   install_subdir(folder, install_dir: package_dir / 'data')
 endforeach
