@@ -1,1 +1,5 @@
-pytest_plugins = ["fixtures.guests", "fixtures.lab", "fixtures.virsh"]
+pytest_plugins = [
+    "fixtures.guests",
+    "fixtures.lab",
+    "fixtures.tpms",
+]

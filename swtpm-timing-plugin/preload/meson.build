@@ -14,22 +14,13 @@ libtpms = dependency('libtpms', version: '>=0.9').partial_dependency(compile_arg
 
 preload_headers = include_directories('.')
 pricing_sources = files('commands.c', 'price.c', 'table.c', 'work.c')
-wire_sources = files('wire.c')
+meter_sources = files('meter.c', 'selftest.c', 'wire.c')
 
 preload = shared_module(
   'swtpm-timing',
   pricing_sources,
-  wire_sources,
-  files(
-    'intercept.c',
-    'meter.c',
-    'openssl.c',
-    'plugin.c',
-    'refuse.c',
-    'selftest.c',
-    'trace.c',
-    'wait.c',
-  ),
+  meter_sources,
+  files('intercept.c', 'openssl.c', 'plugin.c', 'refuse.c', 'trace.c', 'wait.c'),
   # A tail call into OpenSSL would make OpenSSL's own calls look like libtpms's. Fortified
   # headers define poll() inline, where it could not be intercepted.
   c_args: ['-fno-optimize-sibling-calls', '-U_FORTIFY_SOURCE'],

@@ -18,8 +18,8 @@ static struct {
     char cipher[NAME_SIZE];
     size_t cipher_bytes;
     bool derived_key;
-    int last_ecc_op;             /* 0 if none */
-    const void *self_test_hash;  /* the context that hashes a test vector */
+    int last_ecc_op;            /* 0 if none */
+    const void *self_test_hash; /* the context that hashes a test vector */
     uint64_t last_hash_bytes;
     uint64_t loaded_state_bytes; /* 0 once its digest has been checked */
 } meter;

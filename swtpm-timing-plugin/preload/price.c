@@ -117,7 +117,8 @@ static struct amount price_op(struct pricer *pricer, const struct work *work, in
     if (cost->spread.count && work->counts[op] <= MAX_DRAWN_COUNT) {
         unsigned parts = work->counts[op] * cost->parts;
 
-        units = draw_parts(pricer->table, op, next_index(&pricer->op_draws[op], work, parts), parts);
+        units =
+            draw_parts(pricer->table, op, next_index(&pricer->op_draws[op], work, parts), parts);
     }
     return (struct amount){take_from_pool(pricer, op, units * cost->mean.ms),
                            units * cost->mean.mj};

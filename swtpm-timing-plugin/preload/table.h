@@ -26,7 +26,7 @@ struct spread {
     struct point {
         double probability;
         double ratio; /* to the mean */
-    } *points;
+    } * points;
 };
 
 struct amount {

@@ -8,7 +8,7 @@
 #include "work.h"
 
 struct delivery {
-    int64_t ns;              /* from the command's arrival to the release of its reply */
+    int64_t ns; /* from the command's arrival to the release of its reply */
     bool late;
     const char *interrupted; /* why the wait ended early, or NULL */
 };

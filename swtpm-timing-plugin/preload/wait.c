@@ -22,7 +22,8 @@
 /* ppoll() may oversleep by a thousandth of its time-out, or a 200th if niced; so ask for less. */
 #define SLACK_DIVISOR 128
 
-/* tpm2-tss sends this on a connection of its own whenever a program starts: it is no interruption. */
+/* tpm2-tss sends this on a connection of its own whenever a program starts: it is no interruption.
+ */
 #define CMD_SET_LOCALITY 5
 
 /* The order of the descriptors that swtpm's main loop polls. */
@@ -85,7 +86,8 @@ static const char *react(struct pollfd *watched)
         return "signal";
     if (watched[DATA_CLIENT].revents & ~POLLRDHUP || watched[DATA_LISTENER].revents)
         return "closed";
-    /* This client may still be reading; over TCP there is no telling. Serve it unless another comes. */
+    /* This client may still be reading; over TCP there is no telling. Serve it unless another
+     * comes. */
     if (watched[DATA_CLIENT].revents) {
         watched[DATA_CLIENT].events = 0;
         watched[DATA_LISTENER].fd = swtpm_fds[DATA_LISTENER];

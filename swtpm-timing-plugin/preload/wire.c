@@ -37,9 +37,9 @@ enum {
 static const char *algorithm_name(uint32_t id)
 {
     static const char *const names[] = {
-        [0x03] = "tdes",   [0x04] = "sha1",   [0x05] = "hmac",      [0x06] = "aes",
-        [0x0b] = "sha256", [0x0c] = "sha384", [0x0d] = "sha512",    [0x13] = "sm4",
-        [0x14] = "rsassa", [0x16] = "rsapss", [0x18] = "ecdsa",     [0x1a] = "ecdaa",
+        [0x03] = "tdes",   [0x04] = "sha1",     [0x05] = "hmac",      [0x06] = "aes",
+        [0x0b] = "sha256", [0x0c] = "sha384",   [0x0d] = "sha512",    [0x13] = "sm4",
+        [0x14] = "rsassa", [0x16] = "rsapss",   [0x18] = "ecdsa",     [0x1a] = "ecdaa",
         [0x1b] = "sm2",    [0x26] = "camellia", [0x1c] = "ecschnorr",
     };
 

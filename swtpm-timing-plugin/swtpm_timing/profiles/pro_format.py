@@ -19,7 +19,8 @@ _VARIABLES = {
     "hashrate": ("sha1_block", 64),
 }
 
-_PAIR = re.compile(r"([^\s:=;,]+)[\s:=]*([^\s;]*)")
+# A comma separates pairs, unless a digit follows it: that may be a decimal comma, and is refused.
+_PAIR = re.compile(r"([^\s:=;,]+)[\s:=]*((?:[^\s;,]|,\d)*)")
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
 
@@ -36,7 +37,7 @@ def read(path: Path) -> Profile:
             op, units = _VARIABLES[name.lower()]
             if op in costs:
                 raise InputError(f"{place}: given twice")
-            time_ms = _milliseconds(value.rstrip(","), place) * units
+            time_ms = _milliseconds(value, place) * units
             costs[op] = Figure(time_ms, "derived", f"{name.lower()} in {path.name}")
     missing = [name for name, (op, _) in _VARIABLES.items() if op not in costs]
     if missing:

@@ -110,8 +110,8 @@ class Session:
         pad = hashlib.sha1(self.secret + (nonce or self.nonce_even)).digest()
         return bytes(a ^ b for a, b in zip(secret, pad, strict=True))
 
-    def authorize(self, digest: bytes) -> bytes:
-        tail = self.nonce_odd + u8(0)
+    def authorize(self, digest: bytes, keep: bool = False) -> bytes:
+        tail = self.nonce_odd + u8(keep)
         proof = hmac.digest(self.secret, digest + self.nonce_even + tail, "sha1")
         return u32(self.handle) + tail + proof
 

@@ -1,0 +1,32 @@
+cmocka = dependency('cmocka')
+
+foreach name, sources : {
+  'meter': [pricing_sources, meter_sources],
+  'price': pricing_sources,
+}
+  test(
+    name,
+    executable(
+      'test-' + name,
+      'test-@0@.c'.format(name),
+      sources,
+      include_directories: preload_headers,
+      dependencies: [cmocka, libcrypto],
+    ),
+  )
+endforeach
+
+# Only clang has libFuzzer. With any other compiler the target is just compiled, for the linter.
+fuzz_sources = ['fuzz.c', pricing_sources, meter_sources]
+if meson.get_compiler('c').get_id() == 'clang'
+  executable(
+    'fuzz',
+    fuzz_sources,
+    include_directories: preload_headers,
+    dependencies: libcrypto,
+    c_args: '-fsanitize=fuzzer',
+    link_args: '-fsanitize=fuzzer',
+  )
+else
+  static_library('fuzz', 'fuzz.c', include_directories: preload_headers)
+endif

@@ -1,0 +1,154 @@
+"""What the meter sees of the real libtpms."""
+
+import hashlib
+import json
+from dataclasses import replace
+
+import pytest
+
+from fixtures.tpms import exercise_tpm2, send_paper_commands, tpm2_tools
+from swtpm_timing import profiles
+from swtpm_timing.options import Options
+from swtpm_timing.tpm import swtpm
+from swtpm_timing.tpm.tpm12 import Session, Tpm12, sized
+from swtpm_timing.tpm.wire import TpmError, frame, u16, u32
+
+ACCOUNT = Options(mode="account")
+
+
+@pytest.fixture
+def infineon(owned):
+    with swtpm.started("1.2", profiles.find("infineon-1.2"), ACCOUNT, state=owned.state) as tpm:
+        yield tpm
+
+
+def test_the_work_is_that_of_the_papers_formulas(infineon, owned):
+    for _ in range(2):  # the first audited command after start-up also writes the audit counter
+        send_paper_commands(Tpm12(infineon.connection), owned.material)
+    seen = {r.command: (r.in_bytes, r.out_bytes, r.ops) for r in infineon.records()}
+    sign, encrypt, decrypt = ({f"rsa_{op}_2048": 1} for op in ("sign", "encrypt", "decrypt"))
+    for command, in_bytes, out_bytes, rsa, hashed_bytes in [
+        ("TPM_Seal", 98, 319, encrypt, 2240),
+        ("TPM_UnBind", 319, 66, decrypt, 2112),
+        ("TPM_Sign", 83, 311, sign, 1024),
+        ("TPM_Quote", 84, 800, sign, 2048),
+        ("TPM_Unseal", 372, 107, decrypt, 2816),
+        ("TPM_AuthorizeMigrationKey", 341, 357, {}, 1664 + 128),
+        ("TPM_CreateMigrationBlob", 672, 554, decrypt | encrypt, 5696 + 128),
+        ("TPM_ChangeAuth", 388, 352, decrypt | encrypt, 4160),
+    ]:
+        assert seen[command] == (in_bytes, out_bytes, {"sha1_block": hashed_bytes // 64, **rsa})
+
+
+def test_a_command_that_fails_pays_for_the_work_it_did(infineon, owned):
+    tpm = Tpm12(infineon.connection)
+    with pytest.raises(TpmError):  # the blob's own secret is known only once it is decrypted
+        tpm.unseal(tpm.srk, owned.material.sealed, secret=b"x" * 20)
+    with pytest.raises(TpmError):  # a storage key does not sign
+        tpm.sign(tpm.srk, bytes(20))
+    late, early = (record for record in infineon.records() if record.rc)
+    assert 323 < late.charged_ms < 325
+    assert 19 < early.charged_ms < 20
+
+
+def test_hashing_the_stored_state_is_not_charged(infineon):
+    tpm = Tpm12(infineon.connection)
+    owner = tpm.osap()
+    counter = tpm.call(0xDC, owner.hide(bytes(20)) + b"name", sessions=[owner]).take(4)
+    tpm.call(0xDD, counter, sessions=[tpm.oiap()])
+    increment = infineon.records()[-1]
+    assert increment.ops == {"nv_write": 1, "sha1_block": 12}
+    assert (increment.charged_ms, increment.basis) == (509, "measured")
+
+
+def test_a_correction_holds_inside_a_transport_session(infineon):
+    tpm = Tpm12(infineon.connection)
+    unencrypted = u16(0x1E) + u32(0) + u32(7) + u16(1) + sized(bytes(20))
+    reply = tpm.call(0xE6, unencrypted, [0x40000003])
+    assert infineon.records()[-1].charged_ms == pytest.approx(137, abs=0.1)
+    transport = Session(reply.number(4), reply.rest[-20:], bytes(20), bytes(20))
+    for ordinal, parameters in [(0xA0, b""), (0xA1, sized(bytes(1024)))]:
+        wrapped = frame(0xC1, ordinal, parameters)
+        inner = hashlib.sha1(u32(ordinal) + parameters).digest()
+        proof = transport.authorize(
+            hashlib.sha1(u32(0xE7) + u32(len(wrapped)) + inner).digest(), True
+        )
+        response = infineon.connection.transmit(frame(0xC2, 0xE7, sized(wrapped) + proof))
+        transport = replace(transport, nonce_even=response[-41:-21])
+    update = infineon.records()[-1]
+    assert (update.rc, update.variant, update.basis) == (0, "TPM_SHA1Update", "derived")
+    assert update.charged_ms == pytest.approx(76.2, abs=0.5)
+
+
+@pytest.mark.parametrize("chunk", [256, 2048])
+def test_infineon_hashes_16_kib_in_1150_ms(infineon, chunk):
+    tpm = Tpm12(infineon.connection)
+    tpm.call(0xA0)
+    for _ in range(16384 // chunk):
+        tpm.call(0xA1, sized(bytes(chunk)))
+    updates = [r.charged_ms for r in infineon.records() if r.command == "TPM_SHA1Update"]
+    assert sum(updates) == pytest.approx(1150, abs=0.1)
+
+
+@pytest.fixture(scope="module")
+def twice():
+    """The work of the same TPM 2.0 commands: on first use, and once everything has been tested."""
+    with swtpm.started("2.0", profiles.find("instant")) as tpm:
+        exercise_tpm2(tpm)
+        first = tpm.records()[1:]
+        exercise_tpm2(tpm)
+        second = tpm.records()[1 + len(first) :]
+    retry = 0x922  # once, when a key under dictionary-attack protection is first used
+    return [
+        [(r.command, r.variant, r.template, r.ops) for r in records if r.rc != retry]
+        for records in (first, second)
+    ]
+
+
+def test_first_use_self_tests_are_not_charged(twice):
+    assert twice[0] == twice[1]
+
+
+@pytest.mark.parametrize(
+    ("command", "variant", "op", "count"),
+    [
+        ("TPM2_CreatePrimary", "rsa2048", "rsa_derive_2048", 1),
+        ("TPM2_CreatePrimary", "p256", "ecc_keygen_p256", 1),
+        ("TPM2_CreateLoaded", "rsa2048", "rsa_keygen_2048", 1),
+        ("TPM2_Create", "sm2", "ecc_keygen_sm2", 1),
+        ("TPM2_Sign", "rsa2048:rsassa", "rsa_sign_2048", 1),
+        ("TPM2_Sign", "p384:ecdsa", "ecc_sign_p384", 1),
+        ("TPM2_Sign", "p384:ecschnorr", "ecc_multiply_p384", 1),
+        ("TPM2_VerifySignature", "rsa2048:rsapss", "rsa_verify_2048", 1),
+        ("TPM2_VerifySignature", "p384:ecschnorr", "ecc_verify_p384", 1),
+        ("TPM2_RSA_Encrypt", "rsa2048:rsaes", "rsa_encrypt_2048", 1),
+        ("TPM2_RSA_Decrypt", "rsa2048:oaep", "rsa_decrypt_2048", 1),
+        ("TPM2_ECDH_KeyGen", "p384", "ecc_multiply_p384", 2),
+    ],
+)
+def test_public_key_work_of_tpm2(twice, command, variant, op, count):
+    ops = next(ops for *name, _, ops in twice[0] if name == [command, variant])
+    assert {name: n for name, n in ops.items() if not name.endswith("_block")} == {op: count}
+
+
+def test_swtpms_encryption_of_the_state_is_not_charged(tmp_path):
+    (tmp_path / "key").write_text("00" * 32)
+    seen = []
+    for arguments in ([], ["--key", f"file={tmp_path}/key,mode=aes-256-cbc"]):
+        with swtpm.started("2.0", profiles.find("instant"), arguments=arguments) as tpm:
+            tpm2_tools(tpm, "nvdefine 1 -s 8")
+            seen.append([r.ops for r in tpm.records() if r.command == "TPM2_NV_DefineSpace"])
+    assert seen[0] == seen[1]
+    assert seen[0][0]["nv_write"] == 1
+
+
+def test_a_trace_holds_no_payload(infineon):
+    tpm = Tpm12(infineon.connection)
+    secret = b"correct horse"
+    assert tpm.unseal(tpm.srk, tpm.seal(tpm.srk, secret)) == secret
+    infineon.connection.transmit(frame(0xC1, int.from_bytes(b'"\\\n\xff'), secret))
+    text = infineon.trace.path.read_text()
+    assert secret.decode() not in text
+    assert secret.hex() not in text
+    assert json.loads(text.splitlines()[-1])["command"] == "TPM_0x225c0aff"
+    assert infineon.trace.path.stat().st_mode & 0o777 == 0o600
