@@ -14,7 +14,7 @@ struct delivery {
 };
 
 /* Either path may be NULL. Call before swtpm drops its privileges. */
-void trace_open(const struct table *table, const char *trace_path, const char *status_path);
+void trace_open(const struct table *prices, const char *trace_path, const char *status_path);
 
 void trace_start(enum tpm_version tpm_version, uint32_t libtpms_version);
 
