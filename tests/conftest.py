@@ -2,4 +2,5 @@ pytest_plugins = [
     "fixtures.guests",
     "fixtures.lab",
     "fixtures.tpms",
+    "fixtures.virsh",
 ]
