@@ -1,6 +1,7 @@
 """What the plugin recorded. docs/traces.md describes the file."""
 
 from swtpm_timing.traces.reader import Record, Trace, TruncatedTraceWarning, read
+from swtpm_timing.traces.repricing import reprice
 from swtpm_timing.traces.summary import CommandSummary, Summary, summarize
 
 __all__ = [
@@ -10,5 +11,6 @@ __all__ = [
     "Trace",
     "TruncatedTraceWarning",
     "read",
+    "reprice",
     "summarize",
 ]

@@ -1,0 +1,42 @@
+"""Writes users' files so that a failure half-way loses nothing."""
+
+import csv
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from swtpm_timing.errors import InputError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[TextIO]:
+    """Yield a new text file, which takes the place of `path` once the block has succeeded."""
+    in_place = path.exists() and not path.is_file()  # /dev/stdout, or a pipe
+    target = path.resolve()
+    partial = path if in_place else target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        file = partial.open("w", encoding="utf-8", newline="")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    try:
+        with file:
+            yield file
+        if not in_place:
+            partial.replace(target)
+    finally:
+        if not in_place:
+            partial.unlink(missing_ok=True)
+
+
+def write_csv(file: TextIO, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write CSV in which no spreadsheet takes a text for a formula."""
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(map(_inert, headers))
+    writer.writerows(map(_inert, row) for row in rows)
+
+
+def _inert(cell: object) -> object:
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell

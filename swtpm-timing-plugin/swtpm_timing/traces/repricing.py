@@ -1,0 +1,36 @@
+"""Prices a recorded run again, as another chip would have been charged for the same work."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from typing import Any
+
+import msgspec
+
+from swtpm_timing import table
+from swtpm_timing.options import Options
+from swtpm_timing.profiles import Profile
+from swtpm_timing.traces.reader import Record, Trace
+
+
+def reprice(records: Iterable[Record], profile: Profile, options: Options) -> Iterator[Record]:
+    """Yield the records with new charges. What the clock showed stays as it was recorded."""
+    pricer = table.pricer(profile, options)
+    has_energy = profile.has_energy
+    for record in records:
+        charge = pricer.charge(record.work)
+        yield msgspec.structs.replace(
+            record,
+            charged_ms=charge.time_ms,
+            basis=charge.basis,
+            assumed_ms=charge.assumed_ms,
+            charged_mj=round(charge.energy_mj, 6) if has_energy else None,
+        )
+
+
+def repriced_header(trace: Trace, profile: Profile, options: Options) -> dict[str, Any]:
+    return trace.header | {
+        "profile": profile.name,
+        "digest": table.digest(profile),
+        "options": asdict(options),
+        "recorded_under": trace.header.get("recorded_under", trace.header["profile"]),
+    }
