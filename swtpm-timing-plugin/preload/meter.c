@@ -21,6 +21,7 @@ static struct {
     int last_ecc_op;            /* 0 if none */
     const void *self_test_hash; /* the context that hashes a test vector */
     uint64_t last_hash_bytes;
+    size_t last_updates[2];      /* the sizes of the last two pieces hashed */
     uint64_t loaded_state_bytes; /* 0 once its digest has been checked */
 } meter;
 
@@ -86,6 +87,18 @@ void meter_hash_update(enum hash hash, const void *context, size_t buffered, str
     }
     if (context != meter.self_test_hash)
         add(OP_HASH(hash), (buffered + data.size) / block_size(hash));
+    meter.last_updates[0] = meter.last_updates[1];
+    meter.last_updates[1] = data.size;
+}
+
+/* RFC 2104: an HMAC ends with a hash of just two pieces, the padded key and the inner digest. */
+static bool ends_hmac(enum hash hash, uint64_t total_bytes)
+{
+    static const size_t digest_sizes[HASH_COUNT] = {SHA1_SIZE, 32, 48, 64};
+
+    return meter.last_updates[0] == block_size(hash) &&
+           meter.last_updates[1] == digest_sizes[hash] &&
+           total_bytes == block_size(hash) + digest_sizes[hash];
 }
 
 void meter_hash_final(enum hash hash, const void *context, uint64_t total_bytes)
@@ -95,6 +108,8 @@ void meter_hash_final(enum hash hash, const void *context, uint64_t total_bytes)
         return;
     }
     add(OP_HASH(hash), padded_blocks(hash, total_bytes % block_size(hash)));
+    if (meter.tpm2 && ends_hmac(hash, total_bytes))
+        add(OP_HMAC, 1);
     meter.last_hash_bytes = total_bytes;
     if (total_bytes + SHA1_SIZE == meter.loaded_state_bytes) {
         take_back(OP_HASH(hash), padded_blocks(hash, total_bytes));

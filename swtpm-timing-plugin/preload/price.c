@@ -124,22 +124,43 @@ static struct amount price_op(struct pricer *pricer, const struct work *work, in
                            units * cost->mean.mj};
 }
 
-/* Finds the rule with the longest variant that fits: "rsa2048:oaep", then "rsa2048", then "". */
+/* Returns the command that does the same job as this one, and whose rules hold for it too. */
+static const char *twin_of(const char *command)
+{
+    static const char *const twins[][2] = {
+        {"TPM2_CreateLoaded", "TPM2_Create"},
+        {"TPM2_EncryptDecrypt", "TPM2_EncryptDecrypt2"},
+        {"TPM2_EncryptDecrypt2", "TPM2_EncryptDecrypt"},
+    };
+
+    for (size_t i = 0; i < sizeof twins / sizeof twins[0]; i++) {
+        if (strcmp(twins[i][0], command) == 0)
+            return twins[i][1];
+    }
+    return NULL;
+}
+
+/*
+ * Finds the rule with the longest variant that fits: "rsa2048:oaep", then "rsa2048", then "".
+ * Of two that are as long, the command's own comes before its twin's.
+ */
 static const struct rule *find_rule(const struct table *table, const struct work *work)
 {
     const struct rule *best = NULL;
+    const char *twin = twin_of(work->command);
 
     for (size_t i = 0; i < table->rule_count; i++) {
         const struct rule *rule = &table->rules[i];
+        bool own = strcmp(rule->command, work->command) == 0;
 
-        if (strcmp(rule->command, work->command) != 0)
+        if (!own && !(twin && strcmp(rule->command, twin) == 0))
             continue;
         size_t length = strlen(rule->variant);
         if (strncmp(rule->variant, work->variant, length) != 0)
             continue;
         if (length && work->variant[length] && work->variant[length] != ':')
             continue;
-        if (!best || length > strlen(best->variant))
+        if (!best || length + own > strlen(best->variant))
             best = rule;
     }
     return best;
@@ -198,9 +219,7 @@ static bool apply_rule(struct pricer *pricer, const struct rule *rule, const str
 
     sum->steady.ms = not_negative(sum->steady.ms + add_ms) * ratio;
     sum->steady.mj = not_negative(sum->steady.mj + add_mj) * ratio;
-    if (rule->basis == BASIS_ASSUMED)
-        sum->assumed_ms += magnitude(add_ms);
-    return strcmp(rule->variant, work->variant) == 0 &&
+    return strcmp(rule->command, work->command) == 0 && strcmp(rule->variant, work->variant) == 0 &&
            magnitude(sum->mean_ms - rule->work_ms) <= BASIS_TOLERANCE * (sum->mean_ms + add_ms);
 }
 
@@ -218,9 +237,12 @@ struct charge pricer_charge(struct pricer *pricer, const struct work *work)
     double ms = sum.steady.ms + sum.drawn.ms;
     enum basis basis = sum.assumed_ms > BASIS_TOLERANCE * ms ? BASIS_ASSUMED : BASIS_DERIVED;
 
-    if (as_stated && (rule->basis != BASIS_DERIVED || basis != BASIS_ASSUMED)) {
+    if (rule && rule->basis == BASIS_ASSUMED) {
+        basis = BASIS_ASSUMED;
+        sum.assumed_ms = ms;
+    } else if (as_stated && (rule->basis == BASIS_MEASURED || basis == BASIS_DERIVED)) {
         basis = rule->basis;
-        sum.assumed_ms = basis == BASIS_ASSUMED ? ms : 0;
+        sum.assumed_ms = 0;
     }
     return (struct charge){
         .ns = scaled_ns(table, ms),

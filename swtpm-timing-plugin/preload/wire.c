@@ -20,6 +20,7 @@ enum {
     TPM2_ST_SESSIONS = 0x8002,
     TPM2_HT_PERMANENT = 0x40,
     TPM2_CC_CREATE_PRIMARY = 0x131,
+    TPM2_CC_SELF_TEST = 0x143,
     TPM2_CC_CREATE = 0x153,
     TPM2_CC_RSA_DECRYPT = 0x159,
     TPM2_CC_SEQUENCE_UPDATE = 0x15c,
@@ -156,6 +157,10 @@ static void describe_tpm2(struct bytes request, struct bytes response, const str
 {
     if (wire_creates_object(request)) {
         describe_creation(request, used, work);
+        return;
+    }
+    if (code_of(request) == TPM2_CC_SELF_TEST) {
+        add_to_variant(work, number_at(parameters(request, 0), 0, 1) ? "full" : NULL);
         return;
     }
     add_to_variant(work, used->key);

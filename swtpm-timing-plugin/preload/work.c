@@ -19,6 +19,7 @@ const char *const op_names[OP_COUNT] = {
     "out_byte",
     "nv_write",
     "cipher_block",
+    "hmac",
     "sha1_block",
     "sha256_block",
     "sha384_block",

@@ -40,6 +40,7 @@ enum {
     OP_OUT_BYTE,
     OP_NV_WRITE,
     OP_CIPHER_BLOCK,
+    OP_HMAC, /* TPM 2.0 only: what handling a key adds to the hash blocks of one HMAC */
     OP_FIRST_HASH,
     OP_FIRST_RSA = OP_FIRST_HASH + HASH_COUNT,
     OP_FIRST_ECC = OP_FIRST_RSA + RSA_OP_COUNT * RSA_SIZE_COUNT,

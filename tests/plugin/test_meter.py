@@ -128,7 +128,7 @@ def test_first_use_self_tests_are_not_charged(twice):
 )
 def test_public_key_work_of_tpm2(twice, command, variant, op, count):
     ops = next(ops for *name, _, ops in twice[0] if name == [command, variant])
-    assert {name: n for name, n in ops.items() if not name.endswith("_block")} == {op: count}
+    assert {name: n for name, n in ops.items() if name[:3] in ("rsa", "ecc")} == {op: count}
 
 
 def test_swtpms_encryption_of_the_state_is_not_charged(tmp_path):

@@ -52,7 +52,7 @@ def test_other_commands_do_not_move_a_sequence():
 def test_no_work_is_free_under_the_seven_variables():
     paper = profiles.find("infineon-1.2-paper")
     costs = gaps.filled(paper.costs)
-    assert [op for op, cost in costs.items() if not cost.time_ms] == ["nv_write"]
+    assert [op for op, cost in costs.items() if not cost.time_ms] == ["nv_write", "hmac"]
     assert costs["rsa_sign_1024"].time_ms == pytest.approx(308.88 / 8)
     assert (costs["rsa_sign_1024"].basis, costs["rsa_verify_2048"].basis) == ("assumed", "derived")
     assert costs["rsa_keygen_2048"].time_ms == pytest.approx(12355, abs=1)

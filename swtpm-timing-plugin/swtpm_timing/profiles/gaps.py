@@ -90,6 +90,8 @@ def _guesses(signature: Figure) -> dict[str, Figure]:
 def _other_cost(op: str, known: Mapping[str, Figure], guesses: Mapping[str, Figure]) -> Figure:
     if op == "nv_write":
         return known["command"].scaled(0, "assumed", "not known for this chip, and not charged")
+    if op == "hmac":
+        return known["command"].scaled(0, "derived", "an HMAC costs only its hash blocks")
     if op.endswith("_block"):
         other = next(other for other in _HASH_BLOCK_BYTES if other in known)
         factor = _HASH_BLOCK_BYTES.get(op, _CIPHER_BLOCK_BYTES) / _HASH_BLOCK_BYTES[other]
