@@ -15,6 +15,7 @@ install_subdir('swtpm-timing-plugin/swtpm_timing', install_dir: python.get_insta
 foreach folder : [
   'ansible',
   'measurements',
+  'measurements',
   'profiles',
   'scenarios',
   'swtpm-timing-plugin/libvirt',

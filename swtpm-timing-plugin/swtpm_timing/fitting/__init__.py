@@ -1,0 +1,6 @@
+"""Turns measured times into a profile. docs/chips.md describes the method."""
+
+from swtpm_timing.fitting.fitter import fit
+from swtpm_timing.fitting.observations import Observation, combined
+
+__all__ = ["Observation", "combined", "fit"]

@@ -1,0 +1,82 @@
+"""Writes a profile in TOML, as toml_format reads it."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+
+from swtpm_timing.profiles.model import CommandTime, Figure, Profile
+from swtpm_timing.profiles.toml_format import FORMAT
+
+_LABELS = ("tpm_version", "vendor", "model", "firmware", "description")
+
+
+def dumps(profile: Profile, comment: str = "") -> str:
+    """Return a profile's text. If it has a parent, only what it adds to that one is written."""
+    base = profile.parent or Profile(profile.name, {})
+    costs = {op: figure for op, figure in profile.costs.items() if figure != base.costs.get(op)}
+    times = [time for key, time in profile.commands.items() if time != base.commands.get(key)]
+    texts = dict.fromkeys(figure.source for figure in (*costs.values(), *(t.figure for t in times)))
+    sources = {text: f"s{number}" for number, text in enumerate(texts, 1)}
+
+    head: dict[str, object] = {"format": FORMAT}
+    head |= {"extends": profile.parent.name} if profile.parent else {}
+    head |= {k: getattr(profile, k) for k in _LABELS if getattr(profile, k) != getattr(base, k)}
+    parts = [_comment(comment) + _pairs(head)]
+    if sources:
+        parts.append("[sources]\n" + _pairs({key: text for text, key in sources.items()}))
+    parts += [f"[costs.{op}]\n" + _pairs(_figure(figure, sources)) for op, figure in costs.items()]
+    parts += ["[[commands]]\n" + _pairs(_command(time, sources)) for time in times]
+    return "\n".join(parts)
+
+
+def _comment(text: str) -> str:
+    return "".join(f"# {_string(line)[1:-1]}".rstrip() + "\n" for line in text.splitlines())
+
+
+def _figure(figure: Figure, sources: Mapping[str, str]) -> dict[str, object]:
+    return {
+        "time_ms": figure.time_ms,
+        "energy_mj": figure.energy_mj,
+        "quantiles_ms": {f"p{p:g}": ms for p, ms in figure.quantiles_ms.items()} or None,
+        "distribution": "prime-search" if figure.prime_search else None,
+        "pool_primes": figure.pool_primes or None,
+        "basis": figure.basis,
+        "source": sources[figure.source],
+    }
+
+
+def _command(time: CommandTime, sources: Mapping[str, str]) -> dict[str, object]:
+    return {
+        "command": time.work.command,
+        "variant": time.work.variant or None,
+        "in_bytes": time.work.in_bytes,
+        "out_bytes": time.work.out_bytes,
+        "ops": dict(time.work.ops) or None,
+        "in_byte_ms": time.in_byte_ms or None,
+        "in_byte_mj": time.in_byte_mj or None,
+        **_figure(time.figure, sources),
+    }
+
+
+def _assignments(values: Mapping[str, object]) -> Iterator[str]:
+    for key, value in values.items():
+        if value is not None and not (isinstance(value, str) and not value.strip()):
+            yield f"{_string(key) if '.' in key else key} = {_value(value)}"
+
+
+def _pairs(values: Mapping[str, object]) -> str:
+    return "".join(f"{line}\n" for line in _assignments(values))
+
+
+def _value(value: object) -> str:
+    if isinstance(value, str):
+        return _string(value)
+    if isinstance(value, dict):
+        return f"{{ {', '.join(_assignments(value))} }}"
+    return str(value).removesuffix(".0")
+
+
+def _string(text: str) -> str:
+    """JSON's strings are TOML's, but for DEL and for halves of surrogate pairs."""
+    whole = re.sub("[\ud800-\udfff]", "\ufffd", text)
+    return json.dumps(whole, ensure_ascii=False).replace("\x7f", "\\u007f")
