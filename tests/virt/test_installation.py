@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from fixtures.virsh import run, succeed
+from fixtures.virsh import run, succeed, swtpm_timing
+from swtpm_timing import paths, profiles
 from swtpm_timing.errors import Error
+from swtpm_timing.tpm.swtpm import started
 from swtpm_timing.virt import installation, layout
 
 LIBVIRTD_PROFILE = """\
@@ -78,13 +80,20 @@ def test_someone_elses_swtpm_is_neither_replaced_nor_removed(tmp_path):
 def test_the_wrapper_is_otherwise_the_stock_swtpm(tmp_path):
     installation.place(tmp_path)
     stock = shutil.which("swtpm", path=layout.SYSTEM_PATH)
-    assert layout.past_wrapper(str(layout.under(tmp_path, layout.WRAPPER))) == stock
-    assert layout.past_wrapper("true") == "true"
     for arguments in (["socket", "--print-capabilities"], ["a b", ""]):
         ours, theirs = (
             run(one, *arguments) for one in (layout.under(tmp_path, layout.WRAPPER), stock)
         )
         assert (ours.returncode, ours.stdout) == (theirs.returncode, theirs.stdout)
+
+
+def test_timed_swtpms_outside_libvirt_work_with_the_wrapper_on_the_path(tmp_path, monkeypatch):
+    installation.place(tmp_path)
+    monkeypatch.setenv("PATH", str(layout.under(tmp_path, layout.WRAPPER.parent)), prepend=":")
+    command = swtpm_timing("run", "--profile", "instant", "--", "swtpm", "socket", "--help")
+    assert "--tpmstate" in succeed(run(*command))
+    with started("2.0", profiles.find("instant")) as swtpm:
+        assert paths.PRELOAD_LIBRARY.name in Path(f"/proc/{swtpm.process.pid}/maps").read_text()
 
 
 def test_the_hook_never_fails_a_running_vm(tmp_path):

@@ -14,6 +14,7 @@ from swtpm_timing.errors import Error
 from swtpm_timing.options import Options
 from swtpm_timing.profiles import Profile
 from swtpm_timing.tpm.connection import SocketConnection
+from swtpm_timing.virt.layout import past_wrapper
 
 _START_SECONDS = 60
 
@@ -65,7 +66,7 @@ def started(
         environment = None
         if profile:
             profile.require_version(tpm_version)
-            plugin.probe("swtpm")
+            plugin.probe(past_wrapper("swtpm"))
             (folder / "table").write_text(table.compile_table(profile, options or Options()))
             trace_file = folder / "trace.jsonl" if trace else None
             environment = plugin.environment(folder / "table", trace_file)
@@ -79,7 +80,7 @@ def started(
 
 def _command(tpm_version: str, folder: Path) -> list[str]:
     return [
-        *("swtpm", "socket", *(["--tpm2"] if tpm_version == "2.0" else [])),
+        *(past_wrapper("swtpm"), "socket", *(["--tpm2"] if tpm_version == "2.0" else [])),
         *("--tpmstate", f"dir={folder}/state"),
         *("--server", f"type=unixio,path={folder}/data"),
         *("--ctrl", f"type=unixio,path={folder}/data.ctrl"),

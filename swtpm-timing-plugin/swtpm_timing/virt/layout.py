@@ -1,5 +1,6 @@
 """Where the hook, the wrapper and each VM's files are, as libvirtd sees them."""
 
+import os
 import pwd
 import re
 import shutil
@@ -72,7 +73,8 @@ def stock_swtpm() -> str:
 def past_wrapper(program: str) -> str:
     """Return the stock swtpm if `program` is the wrapper, a script that no plugin can load into."""
     found = shutil.which(program)
-    return stock_swtpm() if found and is_ours(Path(found)) else program
+    is_wrapper = found and os.access(found, os.R_OK) and is_ours(Path(found))
+    return stock_swtpm() if is_wrapper else program
 
 
 def is_ours(script: Path) -> bool:

@@ -7,6 +7,7 @@ from swtpm_timing import plugin, profiles, table
 from swtpm_timing.cli.timing_options import timing_options
 from swtpm_timing.errors import InputError
 from swtpm_timing.options import Options
+from swtpm_timing.virt.layout import past_wrapper
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -22,7 +23,8 @@ def command(profile: str, options: Options, trace: Path | None, swtpm: tuple[str
     """Become a timed swtpm, with the same pid, arguments and exit status."""
     chip = profiles.load(profile)
     chip.require_version("2.0" if "--tpm2" in swtpm else "1.2")
-    plugin.probe(swtpm[0])
+    program = past_wrapper(swtpm[0])
+    plugin.probe(program)
     if trace:
         _make_empty(trace)
 
@@ -30,7 +32,7 @@ def command(profile: str, options: Options, trace: Path | None, swtpm: tuple[str
     descriptor = os.memfd_create("swtpm-timing-table", flags=0)
     table_file = Path(f"/proc/self/fd/{descriptor}")
     table_file.write_text(table.compile_table(chip, options))
-    os.execvpe(swtpm[0], swtpm, plugin.environment(table_file, trace))
+    os.execvpe(program, swtpm, plugin.environment(table_file, trace))
 
 
 def _make_empty(trace: Path) -> None:
