@@ -2,6 +2,8 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,13 @@ from swtpm_timing.errors import Error, InputError
 from swtpm_timing.virt import lab_mounts, layout, status
 from swtpm_timing.virt.connection import connect
 from swtpm_timing.virt.lab import Lab, temporary_lab
+
+
+@pytest.fixture
+def folder():
+    """Short enough for a socket, wherever pytest keeps its own, and awkward in a URI."""
+    with tempfile.TemporaryDirectory(prefix="a &b", dir="/tmp") as name:
+        yield Path(name)
 
 
 def processes_of(lab):
@@ -65,16 +74,15 @@ def test_a_temporary_lab_dies_with_its_owner():
 
 
 @pytest.mark.vm
-def test_up_uri_down(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("a &b")
-
+def test_up_uri_down(folder):
     def command(name):
-        return run(*swtpm_timing("lab", name, "--directory", directory))
+        return run(*swtpm_timing("lab", name, "--directory", folder))
 
     assert "no lab runs" in command("uri").stderr
     try:
-        uri = succeed(command("up"))
-        assert succeed(command("up")) == succeed(command("uri")) == uri
+        with ThreadPoolExecutor() as both:
+            uri, again = map(succeed, both.map(command, ["up", "up"]))
+        assert uri == again == succeed(command("uri"))
         succeed(run("virsh", "-c", uri.strip(), "list"))
     finally:
         succeed(command("down"))
@@ -83,12 +91,12 @@ def test_up_uri_down(tmp_path_factory):
 
 
 @pytest.mark.vm
-def test_an_interrupted_start_leaves_nothing_running(tmp_path_factory, monkeypatch):
+def test_an_interrupted_start_leaves_nothing_running(folder, monkeypatch):
     def interrupt(_lab):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(Lab, "_wait_for_libvirtd", interrupt)
-    lab = Lab(tmp_path_factory.mktemp("lab"))
+    lab = Lab(folder)
     with pytest.raises(KeyboardInterrupt):
         lab.up()
     assert lab.log.exists()
@@ -96,8 +104,7 @@ def test_an_interrupted_start_leaves_nothing_running(tmp_path_factory, monkeypat
 
 
 @pytest.mark.vm
-def test_unsuitable_folders_are_refused(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("lab")
+def test_unsuitable_folders_are_refused(folder):
     with pytest.raises(InputError, match="too long"):
         Lab(folder / ("x" * 80)).up()
     (folder / "thesis.tex").touch()

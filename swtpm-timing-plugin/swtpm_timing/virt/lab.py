@@ -18,6 +18,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 from urllib.parse import quote
 
 from swtpm_timing.errors import Error, InputError
@@ -34,6 +35,8 @@ _PROGRAMS = {
     "swtpm_setup": "swtpm-tools",
     "unshare": "util-linux",
 }
+# The host's later mounts and unmounts reach the lab; none of the lab's reach the host.
+_UNSHARE = ("unshare", "--mount", "--propagation=slave", "--uts", "--pid", "--fork", "--kill-child")
 _MAX_SOCKET_PATH_BYTES = 107
 _TIMEOUT_S = 120
 
@@ -59,12 +62,9 @@ class Lab:
         _require_root()
         try:
             with self._lock.open("rb") as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                return not _try_lock(lock, fcntl.LOCK_SH)
         except FileNotFoundError:
             return False
-        except BlockingIOError:
-            return True
-        return False
 
     def up(self, *, tethered: bool = False) -> None:
         """Start the lab unless it runs. A tethered lab ends with this process, even if killed."""
@@ -81,6 +81,8 @@ class Lab:
 
     def down(self) -> None:
         """End the lab's VMs and daemons. Once signalled, the lab does so even if we are stopped."""
+
+        _require_root()
 
         def stopped() -> bool:
             self._signal(signal.SIGTERM)
@@ -129,16 +131,16 @@ class Lab:
         os.chown(self.directory, 0, 0)
         self.directory.chmod(0o700)
         with self._lock.open("ab") as lock:
-            self._pid_file.unlink(missing_ok=True)
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            while not _try_lock(lock, fcntl.LOCK_EX):
+                if self.running:  # Another process is starting it.
+                    return
             lab_config.write(self.root)
             # Migration needs hosts of different names; libvirt asks DNS about a name with no dot.
             hostname = f"lab-{secrets.token_hex(4)}.localhost"
-            unshare = ["unshare", "--mount", "--uts", "--pid", "--fork", "--kill-child"]
             init = [sys.executable, "-I", "-B", "-m", "swtpm_timing.virt.lab_init"]
             with self.log.open("wb") as log:
                 self._process = subprocess.Popen(
-                    [*unshare, *init, self.root, self._pid_file, hostname],
+                    [*_UNSHARE, *init, self.root, self._pid_file, hostname],
                     stdin=subprocess.PIPE if tethered else subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
@@ -161,10 +163,11 @@ class Lab:
         self._wait(answers, "start")
 
     def _signal(self, number: signal.Signals) -> None:
-        # The number is the lab's only while the lock is held, and is missing early in a start.
+        # Early in a start the number is missing, or is that of an earlier run.
         with contextlib.suppress(FileNotFoundError, ValueError, ProcessLookupError):
-            if self.running:
-                os.kill(int(self._pid_file.read_text()), number)
+            pid = int(self._pid_file.read_text())
+            if os.fsencode(self._pid_file) in Path(f"/proc/{pid}/cmdline").read_bytes():
+                os.kill(pid, number)
 
     def _wait(self, done: Callable[[], bool], action: str) -> None:
         deadline = time.monotonic() + _TIMEOUT_S
@@ -186,6 +189,14 @@ def temporary_lab() -> Iterator[Lab]:
             yield lab
         finally:
             lab.down()
+
+
+def _try_lock(file: BinaryIO, kind: int) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _require_root() -> None:

@@ -5,6 +5,7 @@ not exist without creating it on the host, its parent is replaced by a tmpfs tha
 each of the parent's other entries.
 """
 
+import contextlib
 import ctypes
 import os
 import shutil
@@ -70,10 +71,11 @@ def _rebuild(folder: Path, without: Collection[Path]) -> None:
         target = folder / entry.name
         if target in without:
             continue
-        if entry.is_symlink():
-            target.symlink_to(entry.readlink())
-        else:
-            _bind(entry, target)
+        with contextlib.suppress(FileNotFoundError):  # The host has just removed it.
+            if entry.is_symlink():
+                target.symlink_to(entry.readlink())
+            else:
+                _bind(entry, target)
     os.close(descriptor)
 
 
