@@ -53,7 +53,7 @@ def saved(
                 with _explained(guest, "booting"):
                     guest.wait_for_boot()
                 with _explained(guest, "preparing"):
-                    guest.run(f"export TPM_VERSION={hardware.tpm_version}\n{prepare}")
+                    guest.run(f"set -e; export TPM_VERSION={hardware.tpm_version}\n{prepare}")
                 guest.ssh.close()
                 virsh(lab.uri, "save", hardware.name, folder / _MEMORY)
             (folder / "files").mkdir()

@@ -28,6 +28,7 @@ def play(playbooks: Sequence[Path], variables: Mapping[str, object]) -> int:
                 "LC_ALL": "C.UTF-8",
                 "ANSIBLE_CONNECTION_PLUGINS": str(FOLDER / "connection_plugins"),
                 "ANSIBLE_HOME": private,
+                "ANSIBLE_HOST_PATTERN_MISMATCH": "error",
                 "ANSIBLE_NOCOLOR": "1",
                 "ANSIBLE_PIPELINING": "1",
                 "ANSIBLE_PYTHON_INTERPRETER": "/usr/bin/python3",

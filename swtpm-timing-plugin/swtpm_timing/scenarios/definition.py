@@ -80,8 +80,8 @@ class Scenario:
 
     def layer(self) -> Layer:
         """Return what the scenario adds to the base image. The host's side is no part of it."""
-        playbook = self.folder / "playbook.yml"
-        if not playbook.exists():
+        playbook = min(self.folder.glob("playbook.y*ml"), default=None)
+        if playbook is None:
             return Layer(self.name, self.packages)
         host_side = re.compile(r"scenario\.toml|[^/]*\.(py|md)|\.git/.*")
         inputs = [item for item in cache.contents(self.folder) if not host_side.fullmatch(item[0])]
@@ -171,6 +171,8 @@ def _scenario(folder: Path, table: _Table) -> Scenario:
     guests = table.tables("guests") or {"guest": _Table({})}
     if len(guests) > MAX_GUESTS:
         raise InputError(f"a scenario has at most {MAX_GUESTS} guests")
+    if "name" not in table.values and not _NAME.fullmatch(folder.name):
+        raise InputError('a VM cannot be named as this folder is: add a line like name = "app"')
     scenario = Scenario(
         name=_name(table.get("name", str, folder.name)),
         folder=folder,
