@@ -132,17 +132,6 @@ void meter_state_loaded(size_t size)
         meter.loaded_state_bytes = size;
 }
 
-/* A size between two of the priced ones counts as the larger. */
-static enum rsa_size rsa_size(int bits)
-{
-    static const int limits[RSA_SIZE_COUNT - 1] = {512, 768, 1024, 2048, 3072};
-    enum rsa_size size = RSA_512;
-
-    while (size < RSA_4096 && bits > limits[size])
-        size++;
-    return size;
-}
-
 /* A command is named after the key that it makes, or else after the first that it uses. */
 static void use_key(const char *name, bool made)
 {
@@ -152,8 +141,10 @@ static void use_key(const char *name, bool made)
 
 void meter_rsa(enum rsa_op op, int bits, const char *padding)
 {
-    add(OP_RSA(op, rsa_size(bits)), 1);
-    use_key(rsa_key_names[rsa_size(bits)], op == RSA_KEYGEN || op == RSA_DERIVE);
+    enum rsa_size size = rsa_size_of((uint32_t)bits);
+
+    add(OP_RSA(op, size), 1);
+    use_key(rsa_key_names[size], op == RSA_KEYGEN || op == RSA_DERIVE);
     meter.used.padding = padding;
 }
 

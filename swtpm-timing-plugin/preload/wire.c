@@ -15,6 +15,9 @@ enum {
     HEADER_SIZE = 10,
     CODE_OFFSET = 6,
 
+    TPM_ORD_LOAD_KEY = 0x20,
+    TPM_ORD_GET_PUB_KEY = 0x21,
+    TPM_ORD_LOAD_KEY_2 = 0x41,
     TPM_ORD_EXECUTE_TRANSPORT = 0xe7,
 
     TPM2_ST_SESSIONS = 0x8002,
@@ -190,17 +193,36 @@ static void describe_tpm2(struct bytes request, struct bytes response, const str
     }
 }
 
-/* A command that succeeds inside a transport session is named in the variant. */
+/* Names a key by the TPM_KEY_PARMS at an offset. */
+static const char *key_at(struct bytes message, size_t offset)
+{
+    return rsa_key_names[rsa_size_of(number_at(message, offset + 12, 4))];
+}
+
 static void describe_tpm12(struct bytes request, struct bytes response,
                            const struct keys_used *used, struct work *work)
 {
-    if (code_of(request) == TPM_ORD_EXECUTE_TRANSPORT && work->rc == 0) {
+    const char *key = used->key;
+
+    switch (work->rc == 0 ? code_of(request) : 0) {
+    case TPM_ORD_EXECUTE_TRANSPORT: /* the variant begins with the command inside, if it succeeded
+                                     */
         take(&request, HEADER_SIZE);
         take(&response, HEADER_SIZE + 12); /* currentTicks, locality */
         if (code_of(take_sized(&response, 4)) == 0)
             command_name(false, code_of(take_sized(&request, 4)), work->variant);
+        break;
+    case TPM_ORD_LOAD_KEY: /* the key that is loaded, and not its parent */
+    case TPM_ORD_LOAD_KEY_2:
+        key = key_at(request, HEADER_SIZE + 4 + 11);
+        break;
+    case TPM_ORD_GET_PUB_KEY:
+        key = key_at(response, HEADER_SIZE);
+        break;
+    default:
+        break;
     }
-    add_to_variant(work, used->key);
+    add_to_variant(work, key);
 }
 
 bool wire_creates_object(struct bytes request)

@@ -44,3 +44,13 @@ int op_by_name(const char *name)
     }
     return -1;
 }
+
+enum rsa_size rsa_size_of(uint32_t bits)
+{
+    static const uint32_t limits[RSA_SIZE_COUNT - 1] = {512, 768, 1024, 2048, 3072};
+    enum rsa_size size = RSA_512;
+
+    while (size < RSA_4096 && bits > limits[size])
+        size++;
+    return size;
+}

@@ -70,3 +70,6 @@ extern const char *const curve_names[CURVE_COUNT];
 
 /* Returns -1 for a name that is no op's. */
 int op_by_name(const char *name);
+
+/* A size between two of the priced ones counts as the larger. */
+enum rsa_size rsa_size_of(uint32_t bits);

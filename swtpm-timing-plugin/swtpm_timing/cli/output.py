@@ -14,12 +14,20 @@ def print_json(value: object) -> None:
 
 
 def print_table(
-    headers: Sequence[str], rows: Iterable[Sequence[object]], decimals: int = 1
+    headers: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    decimals: int = 1,
+    align_right: bool = False,
 ) -> None:
-    """Print rows with numbers to the right, text as it is, and a dash for None."""
+    """Print rows with numbers to the right, text as it is, and a dash for None.
+
+    With `align_right`, every column but the first goes to the right.
+    """
     rows = list(rows)
     columns = list(zip(*rows, strict=True))
     numeric = [any(isinstance(cell, int | float) for cell in column) for column in columns]
+    if align_right:
+        numeric[1:] = [True] * len(numeric[1:])
     click.echo(
         tabulate(
             [[_text(cell, decimals) for cell in row] for row in rows],

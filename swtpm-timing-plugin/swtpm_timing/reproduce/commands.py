@@ -5,9 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from swtpm_timing import profiles
+from swtpm_timing import measurements, profiles
 from swtpm_timing.options import Options
-from swtpm_timing.reproduce import published
 from swtpm_timing.tpm import paper_commands, swtpm
 from swtpm_timing.tpm.tpm12 import Tpm12
 
@@ -49,7 +48,7 @@ class Cell:
 
 def measure(mode: str = "delay", repeats: int = 5) -> list[Cell]:
     """Return median times at the client or, in account mode, the charged times."""
-    chips = published.figures("gunupudi-tate-2010")
+    chips = measurements.figures("gunupudi-tate-2010")
     names = [f"{chip}-1.2{suffix}" for chip in chips for suffix in ("-paper", "")]
     # The pool is left last, so that an interrupt ends the TPMs that its threads are waiting for.
     with ThreadPoolExecutor(len(names)) as pool, ExitStack() as stack:

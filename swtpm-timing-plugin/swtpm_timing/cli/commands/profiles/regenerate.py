@@ -5,13 +5,14 @@ import click
 from swtpm_timing import metered_work
 from swtpm_timing.cli.output import progress
 from swtpm_timing.errors import InputError
+from swtpm_timing.fitting import zaurus
 from swtpm_timing.fitting.library import Library
 
 
 @click.command("regenerate")
 @click.argument("clone", default=".", type=click.Path(exists=True, file_okay=False, path_type=Path))
 def command(clone: Path) -> None:
-    """Make the shipped TPM 2.0 profiles anew, in a clone of the project.
+    """Make the fitted profiles anew, in a clone of the project.
 
     It reads CLONE/measurements and writes CLONE/profiles; `./run setup` then installs them.
     """
@@ -21,7 +22,7 @@ def command(clone: Path) -> None:
     progress("Metering each test on a swtpm")
     library = Library.metered_anew(measurements)
     progress(f"Fitting {len(library.chips)} chips")
-    files = dict(library.files())
+    files = dict(library.files()) | zaurus.files()
     (measurements / metered_work.FILE.name).write_bytes(metered_work.dumps(library.work))
     profiles.mkdir(exist_ok=True)
     for name, text in files.items():

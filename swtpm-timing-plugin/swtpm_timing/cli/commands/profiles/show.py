@@ -2,17 +2,19 @@ from dataclasses import asdict
 
 import click
 
-from swtpm_timing import profiles, table
+from swtpm_timing import operations, profiles, table
 from swtpm_timing.cli.output import json_option, print_json, print_table
 from swtpm_timing.profiles import Figure, Profile, gaps
+
+_FEW_COMMANDS = 20
 
 
 @click.command("show")
 @click.argument("name", metavar="NAME|FILE")
-@click.option("--all", "everything", is_flag=True, help="Add the costs that were filled in.")
+@click.option("--all", "everything", is_flag=True, help="Add every command and every cost.")
 @json_option
 def command(name: str, everything: bool, as_json: bool) -> None:
-    """Show a chip's figures, each with its basis and source."""
+    """Show what common operations take on a chip, and its figures with their sources."""
     profile = profiles.load(name)
     costs = gaps.filled(profile.costs)
     if as_json:
@@ -22,13 +24,24 @@ def command(name: str, everything: bool, as_json: bool) -> None:
     for label, value in (profile.labels | {"digest": table.digest(profile)}).items():
         if value:
             click.echo(f"{label + ':':13}{value}")
+    energy = ["mJ"] if profile.has_energy else []
+    click.echo()
+    print_table(
+        ["operation", "command", "mean ms", "worst ms", *energy, "basis"],
+        [
+            [t.operation, t.command, t.mean_ms, t.worst_ms, *[t.energy_mj] * len(energy), t.basis]
+            for t in operations.times(profile)
+        ],
+    )
     sources: dict[str, int] = {}
     shown = {op: cost for op, cost in costs.items() if everything or op in profile.costs}
     times = {" ".join(key).strip(): time.figure for key, time in profile.commands.items()}
+    if len(times) > _FEW_COMMANDS and not everything:
+        click.echo(f"\n--all also lists the {len(times)} commands whose whole time is stated.")
+        times = {}
     for title, figures in (("cost of each", shown), ("whole command", times)):
         if figures:
             click.echo()
-            energy = ["mJ"] if profile.has_energy else []
             rows = [[label, *_cells(figure, sources)] for label, figure in figures.items()]
             print_table([title, "ms", *energy, "varies", "basis", "source"], rows, decimals=5)
     click.echo()
@@ -51,6 +64,7 @@ def _as_json(profile: Profile, costs: dict[str, Figure]) -> dict[str, object]:
     return {
         **profile.labels,
         "digest": table.digest(profile),
+        "operations": [asdict(time) for time in operations.times(profile)],
         "costs": {op: asdict(cost) | {"stated": op in profile.costs} for op, cost in costs.items()},
         "commands": [
             {"command": name, "variant": variant, **asdict(time.figure)}
