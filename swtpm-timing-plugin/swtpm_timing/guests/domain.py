@@ -13,6 +13,8 @@ from swtpm_timing.guests.network import Link
 TEMPLATE = paths.DATA / "vm-images" / "domain.xml"
 DISK = "disk.qcow2"
 CONSOLE = "console.log"
+ESP = "esp"  # a folder, which QEMU shows as a FAT disk
+OVMF = Path("/usr/share/ovmf/OVMF.fd")
 
 _QEMU = "{http://libvirt.org/schemas/domain/qemu/1.0}"
 ElementTree.register_namespace("qemu", _QEMU.strip("{}"))
@@ -27,6 +29,7 @@ class Hardware:
     tpm_version: str
     memory_mib: int = 256
     kernel_arguments: str = ""
+    boot_loader: str = ""  # an EFI program in the image; without one, QEMU loads the kernel
 
 
 def new(hardware: Hardware, accelerator: str) -> Element:
@@ -45,12 +48,20 @@ def new(hardware: Hardware, accelerator: str) -> Element:
     }.items():
         _child(domain, path).text = str(text)
     _child(domain, "devices/tpm/backend").set("version", hardware.tpm_version)
+    if hardware.boot_loader:
+        _boot_through_uefi(domain)
     return domain
+
+
+def remove_tpm(domain: Element) -> None:
+    _child(domain, "devices").remove(_child(domain, "devices/tpm"))
 
 
 def place(domain: Element, folder: Path, link: Link, timing: Element | None) -> None:
     """Give a new or saved VM this run's files, link and <tpm:timing> element."""
     _child(domain, "devices/disk/source").set("file", str(folder / DISK))
+    for source in domain.iterfind("devices/disk[@type='dir']/source"):
+        source.set("dir", str(folder / ESP))
     for source in domain.iterfind("devices/*[@type='file']/source[@append]"):
         source.set("path", str(folder / CONSOLE))
     command_line = _child(domain, f"{_QEMU}commandline")
@@ -59,6 +70,22 @@ def place(domain: Element, folder: Path, link: Link, timing: Element | None) -> 
         SubElement(command_line, f"{_QEMU}arg", value=argument)
     if timing is not None:
         SubElement(domain, "metadata").append(timing)
+
+
+def _boot_through_uefi(domain: Element) -> None:
+    system = _child(domain, "os")
+    for name in ("kernel", "initrd", "cmdline"):
+        system.remove(_child(system, name))
+    SubElement(system, "loader", type="rom").text = str(OVMF)
+    disk = SubElement(_child(domain, "devices"), "disk", type="dir", device="disk")
+    SubElement(disk, "driver", name="qemu", type="fat")
+    SubElement(disk, "source")
+    SubElement(disk, "target", dev="vdb", bus="virtio")
+    SubElement(disk, "readonly")
+    SubElement(disk, "boot", order="1")
+    # The firmware hashes the kernel once for each bank, and swtpm may activate four.
+    for backend in domain.iterfind("devices/tpm/backend[@version='2.0']"):
+        SubElement(SubElement(backend, "active_pcr_banks"), "sha256")
 
 
 def _child(parent: Element, path: str) -> Element:

@@ -65,6 +65,11 @@ class Guest:
             self._ports[guest_port] = int(found[1])
         return self._ports[guest_port]
 
+    def power_on(self) -> None:
+        """Start a machine that has run nothing yet, and wait for its boot."""
+        virsh(self.uri, "resume", self.hardware.name)
+        self.wait_for_boot()
+
     def reboot(self) -> None:
         """Reset the machine, TPM included, and wait for it. The link between guests stays down."""
         self.run("sync")

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -30,6 +31,15 @@ class Image:
     def digest(self) -> str:
         """The SHA-256 of the image's files as a tar archive. It differs between two builds."""
         return (self.folder / "digest").read_text()
+
+    def read(self, path: str) -> bytes:
+        """Return a file as it was built, whatever a guest has done to its own copy of the disk."""
+        command: list[str | Path] = ["debugfs", "-R", f'cat "{path}"', "disk.raw"]
+        done = subprocess.run(command, cwd=self.folder, capture_output=True, check=False)
+        # Its status is 0 even then. The first line of stderr is its version.
+        if complaint := done.stderr.decode(errors="replace").partition("\n")[2].strip():
+            raise Error(f"cannot read {path} in the image: {complaint}")
+        return done.stdout
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
@@ -20,6 +20,7 @@ from swtpm_timing.virt import status
 from swtpm_timing.virt.connection import connect
 from swtpm_timing.virt.lab import Lab
 
+_CREATE = ("create", "--paused")
 _MEMORY = "memory.save"
 _EK_ISSUERS = ("issuercert.pem", "swtpm-localca-rootca-cert.pem")
 
@@ -36,25 +37,26 @@ class Saved:
 def saved(
     lab: Lab, hardware: domain.Hardware, prepare: str = "", progress: Progress = quiet
 ) -> Saved:
-    """Return a guest that booted on stock swtpm and ran the shell command `prepare`."""
+    """Return a guest that booted on stock swtpm and ran the shell command `prepare`.
+
+    One with a boot loader is there to have its boot measured, so it is saved before it starts.
+    """
     chosen = accelerator.choose(hardware.image.folder / "vmlinuz", progress)
 
     def make(folder: Path) -> None:
+        verb = "Making" if hardware.boot_loader else "Booting"
         progress(
-            f"Booting {hardware.name} with TPM {hardware.tpm_version} on {chosen.upper()}, once"
+            f"{verb} {hardware.name} with TPM {hardware.tpm_version} on {chosen.upper()}, once"
         )
         with _scratch() as files:
-            disk = hardware.image.folder / "disk.raw"
-            overlay = ["qemu-img", "create", "-q", "-f", "qcow2", "-F", "raw", "-b"]
-            steps.run("Making the guest's disk", [*overlay, disk, files / domain.DISK], quiet)
-            xml = domain.new(hardware, chosen)
-            domain.place(xml, files, Link(), None)
-            with _running(lab, hardware, xml, files, ["create"], TIMEOUT_S) as guest:
-                with _explained(guest, "booting"):
-                    guest.wait_for_boot()
-                with _explained(guest, "preparing"):
-                    guest.run(f"set -e; export TPM_VERSION={hardware.tpm_version}\n{prepare}")
-                guest.ssh.close()
+            xml = _new(hardware, chosen, files)
+            with _running(lab.uri, hardware, xml, files, _CREATE, TIMEOUT_S) as guest:
+                if not hardware.boot_loader:
+                    with _explained(guest, "booting"):
+                        guest.power_on()
+                    with _explained(guest, "preparing"):
+                        guest.run(f"set -e; export TPM_VERSION={hardware.tpm_version}\n{prepare}")
+                    guest.ssh.close()
                 virsh(lab.uri, "save", hardware.name, folder / _MEMORY)
             (folder / "files").mkdir()
             authority = lab.root / "var/lib/swtpm-localca"
@@ -63,6 +65,8 @@ def saved(
 
     template = [domain.TEMPLATE.read_text(), Link().qemu_arguments()]
     inputs = [hardware, hardware.image.digest, prepare, chosen, template, _stack_versions()]
+    if hardware.boot_loader:
+        inputs.append(cache.file_digest(domain.OVMF))  # the saved memory holds the firmware
     return Saved(hardware, chosen, cache.entry(f"vm-{hardware.name}", inputs, make, progress))
 
 
@@ -83,42 +87,76 @@ def restored(
     with _scratch() as files:
         shutil.copytree(state.folder / "files", files, dirs_exist_ok=True)
         files.chmod(0o700)
+        _fill_esp(state.hardware, files)
         xml = ElementTree.fromstring(virsh(lab.uri, "save-image-dumpxml", memory))
         domain.place(xml, files, link, timing)
         start = ["restore", str(memory), "--xml"]
-        with _running(lab, state.hardware, xml, files, start, timeout_s) as guest:
+        with _running(lab.uri, state.hardware, xml, files, start, timeout_s) as guest:
             guest.address = link.address
             if timing is not None:
                 guest.trace = _trace_of(lab, state.hardware.name)
-            with _explained(guest, "restoring"):
-                guest.ssh.connect(TIMEOUT_S)
-                # The guest's clock stood still, and certificates are checked against it.
-                wake = [f"date --set=@{time.time():.0f}", *link.guest_commands()]
-                guest.ssh.run(" && ".join(wake), b"", TIMEOUT_S)
+            if not state.hardware.boot_loader:
+                with _explained(guest, "restoring"):
+                    guest.ssh.connect(TIMEOUT_S)
+                    # The guest's clock stood still, and certificates are checked against it.
+                    wake = [f"date --set=@{time.time():.0f}", *link.guest_commands()]
+                    guest.ssh.run(" && ".join(wake), b"", TIMEOUT_S)
             yield guest
 
 
 @contextmanager
+def twin_without_tpm(guest: Guest) -> Iterator[Guest]:
+    """Make a machine like a guest's, from the same image but with no TPM, ready to `power_on`."""
+    hardware = replace(guest.hardware, name=f"{guest.hardware.name}-without-tpm")
+    with _scratch() as files:
+        xml = _new(hardware, accelerator.choose(hardware.image.folder / "vmlinuz", quiet), files)
+        domain.remove_tpm(xml)
+        with (
+            _running(guest.uri, hardware, xml, files, _CREATE, guest.timeout_s) as twin,
+            _explained(twin, "running"),
+        ):
+            yield twin
+
+
+def _new(hardware: domain.Hardware, chosen: str, files: Path) -> Element:
+    """Make the disks of a VM that has yet to boot, and describe it."""
+    disk = hardware.image.folder / "disk.raw"
+    overlay = ["qemu-img", "create", "-q", "-f", "qcow2", "-F", "raw", "-b"]
+    steps.run("Making the guest's disk", [*overlay, disk, files / domain.DISK], quiet)
+    _fill_esp(hardware, files)
+    xml = domain.new(hardware, chosen)
+    domain.place(xml, files, Link(), None)
+    return xml
+
+
+def _fill_esp(hardware: domain.Hardware, files: Path) -> None:
+    if hardware.boot_loader:
+        default = files / domain.ESP / "EFI/BOOT/BOOTX64.EFI"
+        default.parent.mkdir(parents=True)
+        default.write_bytes(hardware.image.read(hardware.boot_loader))
+
+
+@contextmanager
 def _running(
-    lab: Lab,
+    uri: str,
     hardware: domain.Hardware,
     xml: Element,
     files: Path,
-    start: list[str],
+    start: Sequence[str],
     timeout_s: float,
 ) -> Iterator[Guest]:
-    if hardware.name in virsh(lab.uri, "list", "--all", "--name").splitlines():
+    if hardware.name in virsh(uri, "list", "--all", "--name").splitlines():
         raise Error(f"the lab already has a VM named {hardware.name}: use another lab")
     (files / domain.CONSOLE).touch()
     ElementTree.ElementTree(xml).write(files / "domain.xml")
     try:
-        virsh(lab.uri, *start, files / "domain.xml")
-        guest = Guest(lab.uri, hardware, files, timeout_s)
+        virsh(uri, *start, files / "domain.xml")
+        guest = Guest(uri, hardware, files, timeout_s)
         with closing(guest.ssh):
             yield guest
     finally:
         with suppress(Error):  # it was saved, or never started
-            virsh(lab.uri, "destroy", hardware.name)
+            virsh(uri, "destroy", hardware.name)
 
 
 @contextmanager

@@ -66,6 +66,7 @@ class GuestPlan:
     memory_mib: int
     kernel_arguments: str
     prepare: str
+    boot_loader: str
 
 
 @dataclass(frozen=True)
@@ -193,7 +194,13 @@ def _guest(table: _Table) -> GuestPlan:
         memory_mib=table.get("memory_mib", int, Hardware.memory_mib),
         kernel_arguments=table.get("kernel_arguments", str, ""),
         prepare=table.get("prepare", str, ""),
+        boot_loader=table.get("boot_loader", str, ""),
     )
+    if plan.boot_loader and (plan.kernel_arguments or plan.prepare):
+        raise InputError(
+            f"{table.place}boot_loader rules out kernel_arguments and prepare: "
+            "the loader passes the arguments, and the guest first boots in the run"
+        )
     if plan.memory_mib < 192:
         raise InputError(f"{table.place}memory_mib must be at least 192, for Debian to boot")
     table.refuse_the_rest()

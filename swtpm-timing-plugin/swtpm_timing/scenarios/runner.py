@@ -64,7 +64,9 @@ def prepare(
     states = {}
     for name, guest in scenario.guests.items():
         vm = f"{scenario.name}-{name}"
-        hardware = Hardware(vm, image, tpm_version, guest.memory_mib, guest.kernel_arguments)
+        hardware = Hardware(
+            vm, image, tpm_version, guest.memory_mib, guest.kernel_arguments, guest.boot_loader
+        )
         states[name] = machines.saved(lab, hardware, guest.prepare, progress)
     return states
 
