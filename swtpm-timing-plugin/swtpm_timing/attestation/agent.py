@@ -69,9 +69,14 @@ class Agent:
     def reset(self, pcr: int = APPLICATION_PCR) -> None:
         self._ask("reset", 0, _pcrs([pcr]))
 
-    def measure(self, path: str, pcr: int = APPLICATION_PCR) -> bytes:
-        """Extend a PCR with the digest of a file in the guest, and return the digest."""
-        return self._ask("measure", 1, _pcrs([pcr]), os.fsencode(path))[0]
+    def measure(self, path: str, pcr: int = APPLICATION_PCR, *, watch: bool = False) -> bytes:
+        """Extend a PCR with the digest of a file in the guest, and return the digest.
+
+        With `watch`, until the PCR is reset, the file is measured again before a quote if it has
+        changed. One that is gone counts as a digest of zeros.
+        """
+        verb = "measure-and-watch" if watch else "measure"
+        return self._ask(verb, 1, _pcrs([pcr]), os.fsencode(path))[0]
 
     def quote(self, nonce: bytes, pcrs: Iterable[int] = (APPLICATION_PCR,)) -> Quote:
         """Have the AIK sign PCRs, and the digest of a nonce of any length."""

@@ -29,6 +29,7 @@ _CLIENT_TIMEOUT_S = 10
 _BACKLOG = 1024
 
 _Verbs = Mapping[str, Callable[..., list[bytes] | None]]
+_Stamp = tuple[int, ...]
 
 
 class _Requests:
@@ -36,6 +37,7 @@ class _Requests:
 
     def __init__(self, tpm: Tpm12 | Tpm2) -> None:
         self._tpm = tpm
+        self._watched: dict[tuple[int, bytes], tuple[_Stamp, bytes]] = {}  # by PCR and path
         self.public: _Verbs = {"quote": self._quote}
         self.all: _Verbs = {
             **self.public,
@@ -43,8 +45,9 @@ class _Requests:
             "create-identity": tpm.create_identity,
             "load-identity": tpm.load_identity,
             "activate": tpm.activate,
-            "reset": lambda pcr: tpm.reset(*_pcrs(pcr)),
+            "reset": self._reset,
             "measure": self._measure,
+            "measure-and-watch": self._measure_and_watch,
             "create-key": tpm.create_key,
             "certify-key": lambda nonce: tpm.certify_key(self._digest(nonce)),
             "decrypt": tpm.decrypt,
@@ -53,16 +56,49 @@ class _Requests:
     def _digest(self, data: bytes) -> bytes:
         return hashlib.new(self._tpm.HASH, data).digest()
 
+    def _file_digest(self, path: bytes) -> bytes:
+        with Path(os.fsdecode(path)).open("rb") as file:
+            return hashlib.file_digest(file, self._tpm.HASH).digest()
+
     def _quote(self, nonce: bytes, pcrs: bytes) -> list[bytes]:
         chosen = _pcrs(pcrs)
+        self._measure_changes()
         attested, signature, values = self._tpm.quote(self._digest(nonce), chosen)
         return [attested, signature, bytes(chosen), *values]
 
     def _measure(self, pcr: bytes, path: bytes) -> list[bytes]:
         [index] = _pcrs(pcr)
-        digest = self._digest(Path(os.fsdecode(path)).read_bytes())
+        digest = self._file_digest(path)
         self._tpm.extend(index, digest)
         return [digest]
+
+    def _measure_and_watch(self, pcr: bytes, path: bytes) -> list[bytes]:
+        stamp = _stamp(path)
+        [digest] = self._measure(pcr, path)
+        self._watched[pcr[0], path] = stamp, digest
+        return [digest]
+
+    def _measure_changes(self) -> None:
+        """As IMA does, read a file again only if its inode says that it may have changed."""
+        for (pcr, path), (old_stamp, old_digest) in self._watched.items():
+            if (stamp := _stamp(path)) != old_stamp:
+                digest = self._file_digest(path) if stamp else bytes(len(old_digest))
+                if digest != old_digest:
+                    self._tpm.extend(pcr, digest)
+                self._watched[pcr, path] = stamp, digest
+
+    def _reset(self, pcr: bytes) -> None:
+        [index] = _pcrs(pcr)
+        self._tpm.reset(index)
+        self._watched = {key: seen for key, seen in self._watched.items() if key[0] != index}
+
+
+def _stamp(path: bytes) -> _Stamp:
+    try:
+        status = Path(os.fsdecode(path)).stat()
+    except FileNotFoundError:
+        return ()
+    return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
 
 
 def _pcrs(indexes: bytes) -> list[int]:
