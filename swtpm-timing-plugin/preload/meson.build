@@ -20,7 +20,18 @@ preload = shared_module(
   'swtpm-timing',
   pricing_sources,
   meter_sources,
-  files('intercept.c', 'openssl.c', 'plugin.c', 'refuse.c', 'trace.c', 'wait.c'),
+  files(
+    'fault.c',
+    'intercept.c',
+    'openssl.c',
+    'output.c',
+    'plugin.c',
+    'refuse.c',
+    'settings.c',
+    'status.c',
+    'trace.c',
+    'wait.c',
+  ),
   # A tail call into OpenSSL would make OpenSSL's own calls look like libtpms's. Fortified
   # headers define poll() inline, where it could not be intercepted.
   c_args: ['-fno-optimize-sibling-calls', '-U_FORTIFY_SOURCE'],

@@ -1,10 +1,12 @@
 /*
  * Stands between swtpm and libtpms. Start at TPMLIB_Process: meter, price, wait, trace.
  *
- * The environment switches it on:
+ * The environment switches it on. Only the first variable is needed.
  *   SWTPM_TIMING_TABLE   the file that swtpm_timing/table.py wrote
- *   SWTPM_TIMING_TRACE   optional: a file that gets a line for each command
- *   SWTPM_TIMING_STATUS  optional: a file that holds the running totals
+ *   SWTPM_TIMING_RELOAD  if set, look for a new table before each command
+ *   SWTPM_TIMING_TRACE   a file that gets a line for each command
+ *   SWTPM_TIMING_RECENT  a file that holds the latest such lines
+ *   SWTPM_TIMING_STATUS  a file that holds the running totals
  *   SWTPM_TIMING_PROBE   if set, say that the plugin has loaded, and exit
  */
 #include <errno.h>
@@ -16,10 +18,13 @@
 #include <unistd.h>
 
 #include "clock.h"
+#include "fault.h"
 #include "intercept.h"
 #include "meter.h"
 #include "price.h"
 #include "refuse.h"
+#include "settings.h"
+#include "status.h"
 #include "trace.h"
 #include "wait.h"
 
@@ -27,26 +32,12 @@
 #define LATE_NS NS_PER_MS
 
 static struct pricer *pricer;
+static struct fault_counts fault_counts;
+static bool reloads;
 static enum tpm_version tpm_version = TPM_1_2;
 static struct libtpms_callbacks swtpm_callbacks;
+static struct totals totals;
 static int64_t last_reply_ns;
-
-static struct pricer *load_table(const char *path)
-{
-    FILE *file = fopen(path, "re");
-    char *text = calloc(1, TABLE_MAX_BYTES + 1);
-    size_t bad_line = 0;
-
-    if (!file || !text || (fread(text, 1, TABLE_MAX_BYTES, file) == 0 && ferror(file)))
-        refuse("cannot read %s: %s", path, strerror(errno));
-    struct pricer *loaded = pricer_new(text, &bad_line);
-    if (!loaded)
-        refuse("%s, line %zu: the table is damaged, or another version of swtpm-timing wrote it",
-               path, bad_line);
-    free(text);
-    (void)fclose(file);
-    return loaded;
-}
 
 /* Runs before swtpm's main(), and so before its seccomp filter. */
 __attribute__((constructor)) static void load(void)
@@ -59,8 +50,10 @@ __attribute__((constructor)) static void load(void)
         _exit(dprintf(STDOUT_FILENO, "swtpm-timing plugin loaded\n") < 0);
     if (!table_path)
         refuse("the plugin is preloaded, but SWTPM_TIMING_TABLE names no table");
-    pricer = load_table(table_path);
-    trace_open(pricer_table(pricer), getenv("SWTPM_TIMING_TRACE"), getenv("SWTPM_TIMING_STATUS"));
+    pricer = settings_load(table_path);
+    reloads = getenv("SWTPM_TIMING_RELOAD");
+    trace_open();
+    status_open();
     wait_init();
 }
 
@@ -94,12 +87,12 @@ static TPM_RESULT load_state(unsigned char **data, uint32_t *length, uint32_t tp
 /* swtpm calls this once, when it has settled on a TPM version and before it serves anyone. */
 EXPORT TPM_RESULT TPMLIB_RegisterCallbacks(struct libtpms_callbacks *callbacks)
 {
-    enum tpm_version wanted = pricer_table(pricer)->tpm_version;
+    const struct table *table = pricer_table(pricer);
     size_t size = (size_t)callbacks->sizeOfStruct;
 
-    if (wanted != TPM_EITHER && wanted != tpm_version)
-        refuse("the profile is for TPM %s, but this swtpm is a TPM %s", tpm_version_names[wanted],
-               tpm_version_names[tpm_version]);
+    if (!settings_fit(pricer, tpm_version))
+        refuse("the profile is for TPM %s, but this swtpm is a TPM %s",
+               tpm_version_names[table->tpm_version], tpm_version_names[tpm_version]);
     if (size > sizeof swtpm_callbacks)
         refuse("this swtpm has callbacks that the plugin does not know; rebuild the plugin");
     memcpy(&swtpm_callbacks, callbacks, size);
@@ -109,32 +102,97 @@ EXPORT TPM_RESULT TPMLIB_RegisterCallbacks(struct libtpms_callbacks *callbacks)
         metered.tpm_nvram_storedata = store_state;
     if (metered.tpm_nvram_loaddata)
         metered.tpm_nvram_loaddata = load_state;
-    trace_start(tpm_version, REAL(TPMLIB_GetVersion)());
+    trace_start(table, tpm_version, REAL(TPMLIB_GetVersion)());
+    status_write(table, &totals);
     last_reply_ns = clock_ns(CLOCK_MONOTONIC);
     return REAL(TPMLIB_RegisterCallbacks)(&metered);
+}
+
+/* A new table starts its seeded sequences, and its faults' counts, from the beginning. */
+static bool take_new_table(void)
+{
+    struct pricer *fresh = reloads ? settings_reload(tpm_version) : NULL;
+
+    if (!fresh)
+        return false;
+    pricer_free(pricer);
+    pricer = fresh;
+    fault_counts = (struct fault_counts){0};
+    return true;
+}
+
+static struct injection inject(const struct table *table, struct bytes request)
+{
+    char command[NAME_SIZE];
+
+    if (!table->fault_count)
+        return (struct injection){0, ANSWER_NONE};
+    wire_command_name(tpm_version == TPM_2_0, request, command);
+    return fault_inject(table, &fault_counts, command);
+}
+
+/* Answers in libtpms's place, in the buffer that swtpm keeps from one command to the next. */
+static TPM_RESULT answer(enum answer warning, unsigned char **buffer, uint32_t *size,
+                         uint32_t *capacity)
+{
+    if (*capacity < FAULT_RESPONSE_SIZE) {
+        unsigned char *larger = realloc(*buffer, FAULT_RESPONSE_SIZE);
+
+        if (!larger)
+            return TPM_SIZE;
+        *buffer = larger;
+        *capacity = FAULT_RESPONSE_SIZE;
+    }
+    fault_response(warning, tpm_version == TPM_2_0, *buffer);
+    *size = FAULT_RESPONSE_SIZE;
+    return TPM_SUCCESS;
+}
+
+/*
+ * The deadline counts from the command's arrival, so the host's own time is absorbed. A VM's
+ * virtual bus takes its share of the chip's time after that.
+ */
+static struct delivery deliver(const struct table *table, const struct entry *entry)
+{
+    int64_t chip_ns = entry->charge.ns > table->bus_ns ? entry->charge.ns - table->bus_ns : 0;
+    int64_t deadline_ns = entry->arrival_ns + chip_ns + entry->injection.stall_ns;
+    const char *interrupted = table->delay ? wait_until(deadline_ns) : NULL;
+
+    last_reply_ns = clock_ns(CLOCK_MONOTONIC);
+    return (struct delivery){
+        .ns = last_reply_ns - entry->arrival_ns,
+        .late = table->delay && last_reply_ns > deadline_ns + LATE_NS,
+        .interrupted = interrupted,
+    };
 }
 
 EXPORT TPM_RESULT TPMLIB_Process(unsigned char **respbuffer, uint32_t *resp_size,
                                  uint32_t *respbufsize, unsigned char *command,
                                  uint32_t command_size)
 {
-    int64_t arrival_ns = clock_ns(CLOCK_MONOTONIC);
-    bool delay = pricer_table(pricer)->delay;
+    struct entry entry = {.seq = ++totals.commands, .arrival_ns = clock_ns(CLOCK_MONOTONIC)};
+    struct bytes request = {command, command_size};
 
-    meter_begin(tpm_version == TPM_2_0, (struct bytes){command, command_size});
+    entry.new_table = take_new_table();
+    const struct table *table = pricer_table(pricer);
+    entry.injection = inject(table, request);
+
+    meter_begin(tpm_version == TPM_2_0, request);
     TPM_RESULT result =
-        REAL(TPMLIB_Process)(respbuffer, resp_size, respbufsize, command, command_size);
+        entry.injection.answer == ANSWER_NONE
+            ? REAL(TPMLIB_Process)(respbuffer, resp_size, respbufsize, command, command_size)
+            : answer(entry.injection.answer, respbuffer, resp_size, respbufsize);
     struct work *work = meter_end((struct bytes){*respbuffer, result ? 0 : *resp_size});
-    work->idle_ns = arrival_ns - last_reply_ns;
+    work->idle_ns = entry.arrival_ns - last_reply_ns;
+    entry.work = work;
+    entry.charge = pricer_charge(pricer, work);
 
-    struct charge charge = pricer_charge(pricer, work);
-    trace_prepare(work, &charge, arrival_ns);
-
-    /* The deadline counts from the arrival, so the host's own time is absorbed. */
-    struct delivery delivery = {.interrupted = delay ? wait_until(arrival_ns + charge.ns) : NULL};
-    last_reply_ns = clock_ns(CLOCK_MONOTONIC);
-    delivery.ns = last_reply_ns - arrival_ns;
-    delivery.late = delay && delivery.ns > charge.ns + LATE_NS;
-    trace_finish(&delivery);
+    trace_prepare(table, &entry);
+    struct delivery delivery = deliver(table, &entry);
+    totals.lost += !trace_finish(table, &entry, &delivery);
+    totals.late += delivery.late;
+    totals.faults += entry.injection.stall_ns || entry.injection.answer != ANSWER_NONE;
+    totals.charged_ms += (double)entry.charge.ns / NS_PER_MS;
+    status_write(table, &totals);
     return result;
 }

@@ -13,6 +13,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "draw.h"
+
 /* Work this near to what was measured counts as measured; a guess this small taints no charge. */
 #define BASIS_TOLERANCE 0.05
 
@@ -29,23 +31,6 @@ struct pricer {
     uint64_t rule_draws[];
 };
 
-/* The finaliser of SplitMix64 (Steele, Lea and Flood, 2014). */
-static uint64_t mix(uint64_t value)
-{
-    value += 0x9e3779b97f4a7c15U;
-    value = (value ^ (value >> 30)) * 0xbf58476d1ce4e5b9U;
-    value = (value ^ (value >> 27)) * 0x94d049bb133111ebU;
-    return value ^ (value >> 31);
-}
-
-static uint64_t mix_text(uint64_t value, const char *text)
-{
-    do
-        value = mix(value ^ (uint8_t)*text);
-    while (*text++);
-    return value;
-}
-
 /* Returns the `index`th ratio to the mean of the sequence that the two names stand for. */
 static double draw(const struct table *table, const struct spread *spread, const char *name,
                    const char *variant, uint64_t index)
@@ -55,8 +40,7 @@ static double draw(const struct table *table, const struct spread *spread, const
     if (table->variance == VARIANCE_WORST)
         return spread->points[spread->count - 1].ratio;
 
-    uint64_t bits = mix(mix_text(mix_text(mix(table->seed), name), variant) ^ mix(index));
-    double probability = (double)(bits >> 11) * 0x1p-53;
+    double probability = draw_uniform(table->seed, name, variant, index);
     const struct point *high = &spread->points[1];
 
     while (high->probability <= probability)

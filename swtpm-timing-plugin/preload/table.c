@@ -9,10 +9,11 @@
 #define MAX_POINTS 1024
 #define MAX_PARTS 2
 #define MAX_POOL_PRIMES 1024
-#define MAX_HEADER_BYTES 2048
+#define MAX_WAIT_NS UINT64_C(1000000000000000)
 
 const char *const basis_names[BASIS_COUNT] = {"measured", "derived", "assumed"};
 const char *const tpm_version_names[TPM_VERSION_COUNT] = {"either", "1.2", "2.0"};
+const char *const answer_names[ANSWER_COUNT] = {"none", "retry", "testing", "yielded", "nv_rate"};
 static const char *const variance_names[VARIANCE_COUNT] = {"sampled", "mean", "worst"};
 static const char *const mode_names[] = {"account", "delay"};
 
@@ -106,6 +107,8 @@ static void parse_options(struct line *line, struct table *table)
     table->delay = choice(line, mode_names, 2);
     table->variance = choice(line, variance_names, VARIANCE_COUNT);
     table->has_energy = whole(line, 0, 1);
+    table->bus_ns = (int64_t)whole(line, 0, MAX_WAIT_NS);
+    table->trace_limit = whole(line, 0, UINT64_MAX);
     table->header = line->rest;
     if (!line->rest || strlen(line->rest) > MAX_HEADER_BYTES)
         line->ok = false;
@@ -150,6 +153,20 @@ static void parse_rule(struct line *line, struct table *table)
     parse_spread(line, &rule->spread);
 }
 
+static void parse_fault(struct line *line, struct table *table)
+{
+    if (table->fault_count == MAX_FAULTS) {
+        line->ok = false;
+        return;
+    }
+    struct fault *fault = &table->faults[table->fault_count++];
+    fault->command = word(line);
+    fault->stall_ns = (int64_t)whole(line, 0, MAX_WAIT_NS);
+    fault->answer = choice(line, answer_names, ANSWER_COUNT);
+    fault->nth = whole(line, 0, UINT64_MAX);
+    fault->probability = number(line, 0, 1);
+}
+
 static bool parse_line(char *text, struct table *table)
 {
     struct line line = {text, true};
@@ -161,6 +178,8 @@ static bool parse_line(char *text, struct table *table)
         parse_cost(&line, table);
     else if (strcmp(kind, "rule") == 0)
         parse_rule(&line, table);
+    else if (strcmp(kind, "fault") == 0)
+        parse_fault(&line, table);
     else
         return false;
     return line.ok && !line.rest;

@@ -12,11 +12,22 @@
 #include "work.h"
 
 #define TABLE_MAX_BYTES (4 << 20)
+#define MAX_HEADER_BYTES 3072
+#define MAX_FAULTS 16
 
 enum basis { BASIS_MEASURED, BASIS_DERIVED, BASIS_ASSUMED, BASIS_COUNT };
 enum variance { VARIANCE_SAMPLED, VARIANCE_MEAN, VARIANCE_WORST, VARIANCE_COUNT };
 enum tpm_version { TPM_EITHER, TPM_1_2, TPM_2_0, TPM_VERSION_COUNT };
+enum answer {
+    ANSWER_NONE,
+    ANSWER_RETRY,
+    ANSWER_TESTING,
+    ANSWER_YIELDED,
+    ANSWER_NV_RATE,
+    ANSWER_COUNT
+};
 
+extern const char *const answer_names[ANSWER_COUNT];
 extern const char *const basis_names[BASIS_COUNT];
 extern const char *const tpm_version_names[TPM_VERSION_COUNT];
 
@@ -54,6 +65,14 @@ struct rule {
     struct spread spread;
 };
 
+struct fault {
+    const char *command; /* "*" for any */
+    int64_t stall_ns;
+    enum answer answer;
+    uint64_t nth; /* 0 for every time */
+    double probability;
+};
+
 struct table {
     char *text;         /* every string here points into it */
     const char *header; /* JSON members that name the profile and the options */
@@ -66,6 +85,10 @@ struct table {
     struct cost costs[OP_COUNT];
     size_t rule_count;
     struct rule *rules;
+    int64_t bus_ns; /* taken off each wait */
+    uint64_t trace_limit;
+    size_t fault_count;
+    struct fault faults[MAX_FAULTS];
 };
 
 /* Returns NULL, and the number of the line at fault, unless the table is whole. */

@@ -1,165 +1,144 @@
 /*
- * docs/traces.md describes both files. Every string written here is the plugin's
- * own or the table's. A write that fails is counted and otherwise ignored: a
- * full disk must not take a TPM down.
+ * A line of JSON for each command; docs/traces.md describes it. Every string
+ * written here is the plugin's own or the table's.
+ *
+ * Lines go to the trace, and to a small ring of the latest for `top`. A trace
+ * ends for good at its limit or at the first write that fails, so it never has a gap.
  */
 #include "trace.h"
 
-#include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <openssl/crypto.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "clock.h"
-#include "refuse.h"
+#include "output.h"
 
 #define TRACE_FORMAT 1
-#define STATUS_FORMAT 1
+#define RING_SLOTS 256
+#define RING_SLOT_SIZE 1024
 
 /* Nanoseconds as milliseconds, exactly. */
 #define MS_FORMAT "%" PRId64 ".%06" PRId64
 #define MS(ns) (ns) / NS_PER_MS, (ns) % NS_PER_MS
 
-/* Holds the longest header, and a line with every op in it. */
-struct text {
-    char data[4096];
-    size_t size;
-};
-
-static const struct table *table;
 static int trace_fd = -1;
-static int status_fd = -1;
+static int ring_fd = -1;
+static uint64_t trace_size;
+static bool trace_ended;
 static struct text line;
 
-static struct {
-    uint64_t commands;
-    uint64_t late;
-    uint64_t lost;
-    double charged_ms;
-} totals;
-
-__attribute__((format(printf, 2, 3))) static void append(struct text *text, const char *format, ...)
+void trace_open(void)
 {
-    size_t room = sizeof text->data - text->size;
-    va_list arguments;
-
-    va_start(arguments, format);
-    int size = vsnprintf(text->data + text->size, room, format, arguments);
-    va_end(arguments);
-    if (size > 0 && (size_t)size < room)
-        text->size += (size_t)size;
+    trace_fd = output_open("SWTPM_TIMING_TRACE", O_APPEND);
+    ring_fd = output_open("SWTPM_TIMING_RECENT", O_TRUNC);
 }
 
-static int open_output(const char *path, int flags)
+static bool write_line(void)
 {
-    if (!path)
-        return -1;
-    int fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC | flags, 0600);
-    if (fd < 0)
-        refuse("cannot write %s: %s", path, strerror(errno));
-    return fd;
+    trace_size += line.size;
+    trace_ended = trace_ended || write(trace_fd, line.data, line.size) != (ssize_t)line.size;
+    return !trace_ended;
 }
 
-void trace_open(const struct table *prices, const char *trace_path, const char *status_path)
+void trace_start(const struct table *table, enum tpm_version tpm_version, uint32_t libtpms_version)
 {
-    table = prices;
-    trace_fd = open_output(trace_path, O_APPEND);
-    status_fd = open_output(status_path, O_TRUNC);
-}
-
-static void write_line(void)
-{
-    if (write(trace_fd, line.data, line.size) != (ssize_t)line.size)
-        totals.lost++;
-}
-
-/* Its numbers have a fixed width, so that a reader who meets a write still finds whole JSON. */
-static void write_status(void)
-{
-    struct text status;
-
-    if (status_fd < 0)
+    if (trace_fd < 0)
         return;
-    status.size = 0;
-    append(&status,
-           "{\"format\":%d,%s,\"pid\":%10ld,\"commands\":%20" PRIu64 ",\"charged_ms\":%24.3f,"
-           "\"late\":%20" PRIu64 ",\"lost\":%20" PRIu64 "}\n",
-           STATUS_FORMAT, table->header, (long)getpid(), totals.commands, totals.charged_ms,
-           totals.late, totals.lost);
-    if (pwrite(status_fd, status.data, status.size, 0) < 0)
-        return; /* the next command tries again */
+    line.size = 0;
+    text_append(&line,
+                "{\"format\":%d,%s,\"tpm_version\":\"%s\",\"versions\":{\"swtpm-timing\":\"%s\","
+                "\"libtpms\":\"%u.%u.%u\",\"openssl\":\"%s\"}}\n",
+                TRACE_FORMAT, table->header, tpm_version_names[tpm_version], SWTPM_TIMING_VERSION,
+                libtpms_version >> 16, libtpms_version >> 8 & 0xff, libtpms_version & 0xff,
+                OpenSSL_version(OPENSSL_VERSION_STRING));
+    write_line();
 }
 
-void trace_start(enum tpm_version tpm_version, uint32_t libtpms_version)
-{
-    if (trace_fd >= 0) {
-        line.size = 0;
-        append(&line,
-               "{\"format\":%d,%s,\"tpm_version\":\"%s\",\"versions\":{\"swtpm-timing\":\"%s\","
-               "\"libtpms\":\"%u.%u.%u\",\"openssl\":\"%s\"}}\n",
-               TRACE_FORMAT, table->header, tpm_version_names[tpm_version], SWTPM_TIMING_VERSION,
-               libtpms_version >> 16, libtpms_version >> 8 & 0xff, libtpms_version & 0xff,
-               OpenSSL_version(OPENSSL_VERSION_STRING));
-        write_line();
-    }
-    write_status();
-}
-
-static void append_ops(const struct work *work)
+static void append_work(const struct work *work)
 {
     const char *separator = "";
 
-    append(&line, ",\"ops\":{");
+    text_append(&line, ",\"command\":\"%s\"", work->command);
+    if (work->variant[0])
+        text_append(&line, ",\"variant\":\"%s\"", work->variant);
+    if (work->template_id)
+        text_append(&line, ",\"template\":\"%08" PRIx32 "\"", work->template_id);
+    text_append(&line,
+                ",\"rc\":%" PRIu32 ",\"in_bytes\":%" PRIu32 ",\"out_bytes\":%" PRIu32 ",\"ops\":{",
+                work->rc, work->counts[OP_IN_BYTE], work->counts[OP_OUT_BYTE]);
     for (int op = OP_OUT_BYTE + 1; op < OP_COUNT; op++) {
         if (work->counts[op]) {
-            append(&line, "%s\"%s\":%" PRIu32, separator, op_names[op], work->counts[op]);
+            text_append(&line, "%s\"%s\":%" PRIu32, separator, op_names[op], work->counts[op]);
             separator = ",";
         }
     }
-    append(&line, "}");
+    text_append(&line, "},\"idle_ms\":" MS_FORMAT, MS(work->idle_ns));
 }
 
-void trace_prepare(const struct work *work, const struct charge *charge, int64_t arrival_ns)
+static void append_charge(const struct table *table, const struct charge *charge)
 {
-    totals.commands++;
-    totals.charged_ms += (double)charge->ns / NS_PER_MS;
-    if (trace_fd < 0)
+    text_append(&line, ",\"charged_ms\":" MS_FORMAT ",\"basis\":\"%s\"", MS(charge->ns),
+                basis_names[charge->basis]);
+    if (charge->assumed_ns)
+        text_append(&line, ",\"assumed_ms\":" MS_FORMAT, MS(charge->assumed_ns));
+    if (table->has_energy)
+        text_append(&line, ",\"charged_mj\":%.6f", charge->mj);
+}
+
+void trace_prepare(const struct table *table, const struct entry *entry)
+{
+    if (trace_fd < 0 && ring_fd < 0)
         return;
 
-    int64_t unix_ns = clock_ns(CLOCK_REALTIME) - (clock_ns(CLOCK_MONOTONIC) - arrival_ns);
+    int64_t unix_ns = clock_ns(CLOCK_REALTIME) - (clock_ns(CLOCK_MONOTONIC) - entry->arrival_ns);
     line.size = 0;
-    append(&line, "{\"seq\":%" PRIu64 ",\"time\":%" PRId64 ".%06" PRId64 ",\"command\":\"%s\"",
-           totals.commands, unix_ns / NS_PER_S, unix_ns % NS_PER_S / 1000, work->command);
-    if (work->variant[0])
-        append(&line, ",\"variant\":\"%s\"", work->variant);
-    if (work->template_id)
-        append(&line, ",\"template\":\"%08" PRIx32 "\"", work->template_id);
-    append(&line, ",\"rc\":%" PRIu32 ",\"in_bytes\":%" PRIu32 ",\"out_bytes\":%" PRIu32, work->rc,
-           work->counts[OP_IN_BYTE], work->counts[OP_OUT_BYTE]);
-    append_ops(work);
-    append(&line, ",\"idle_ms\":" MS_FORMAT ",\"charged_ms\":" MS_FORMAT ",\"basis\":\"%s\"",
-           MS(work->idle_ns), MS(charge->ns), basis_names[charge->basis]);
-    if (charge->assumed_ns)
-        append(&line, ",\"assumed_ms\":" MS_FORMAT, MS(charge->assumed_ns));
-    if (table->has_energy)
-        append(&line, ",\"charged_mj\":%.6f", charge->mj);
+    text_append(&line, "{\"seq\":%" PRIu64 ",\"time\":%" PRId64 ".%06" PRId64, entry->seq,
+                unix_ns / NS_PER_S, unix_ns % NS_PER_S / 1000);
+    append_work(entry->work);
+    append_charge(table, &entry->charge);
+    if (entry->injection.answer != ANSWER_NONE)
+        text_append(&line, ",\"fault\":\"%s\"", answer_names[entry->injection.answer]);
+    else if (entry->injection.stall_ns)
+        text_append(&line, ",\"fault\":\"stall\"");
+    if (entry->injection.stall_ns)
+        text_append(&line, ",\"stall_ms\":" MS_FORMAT, MS(entry->injection.stall_ns));
 }
 
-void trace_finish(const struct delivery *delivery)
+/* A slot is a line padded with spaces. One too long for it shows as damaged, and is skipped. */
+static void write_to_ring(uint64_t seq)
 {
-    totals.late += delivery->late;
-    if (trace_fd >= 0) {
-        append(&line, ",\"delivered_ms\":" MS_FORMAT, MS(delivery->ns));
-        if (delivery->late)
-            append(&line, ",\"late\":true");
-        if (delivery->interrupted)
-            append(&line, ",\"interrupted\":\"%s\"", delivery->interrupted);
-        append(&line, "}\n");
-        write_line();
-    }
-    write_status();
+    struct text slot;
+
+    slot.size = 0;
+    text_append(&slot, "%.*s}%*s", (int)line.size, line.data, RING_SLOT_SIZE, "");
+    slot.size = RING_SLOT_SIZE;
+    slot.data[RING_SLOT_SIZE - 1] = '\n';
+    output_overwrite(ring_fd, &slot, seq % RING_SLOTS * RING_SLOT_SIZE);
+}
+
+bool trace_finish(const struct table *table, const struct entry *entry,
+                  const struct delivery *delivery)
+{
+    if (trace_fd < 0 && ring_fd < 0)
+        return true;
+    text_append(&line, ",\"delivered_ms\":" MS_FORMAT, MS(delivery->ns));
+    if (delivery->late)
+        text_append(&line, ",\"late\":true");
+    if (delivery->interrupted)
+        text_append(&line, ",\"interrupted\":\"%s\"", delivery->interrupted);
+    if (ring_fd >= 0)
+        write_to_ring(entry->seq);
+    if (trace_fd < 0)
+        return true;
+
+    bool is_last = trace_size + 2 * sizeof line.data > table->trace_limit;
+    if (entry->new_table)
+        text_append(&line, ",\"changed\":{%s}", table->header);
+    text_append(&line, "%s}\n", is_last ? ",\"last\":true" : "");
+    bool written = write_line();
+    trace_ended = trace_ended || is_last;
+    return written;
 }

@@ -1,11 +1,21 @@
-/* The two things that the plugin writes: a line for each command, and its running totals. */
 #pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "fault.h"
 #include "price.h"
 #include "work.h"
+
+/* One command, as it is known before the wait. */
+struct entry {
+    uint64_t seq;
+    int64_t arrival_ns;
+    const struct work *work;
+    struct charge charge;
+    struct injection injection;
+    bool new_table;
+};
 
 struct delivery {
     int64_t ns; /* from the command's arrival to the release of its reply */
@@ -13,11 +23,14 @@ struct delivery {
     const char *interrupted; /* why the wait ended early, or NULL */
 };
 
-/* Either path may be NULL. Call before swtpm drops its privileges. */
-void trace_open(const struct table *prices, const char *trace_path, const char *status_path);
+/* Call before swtpm drops its privileges. */
+void trace_open(void);
 
-void trace_start(enum tpm_version tpm_version, uint32_t libtpms_version);
+void trace_start(const struct table *table, enum tpm_version tpm_version, uint32_t libtpms_version);
 
 /* A line is prepared before the wait, so that little is left to do between deadline and reply. */
-void trace_prepare(const struct work *work, const struct charge *charge, int64_t arrival_ns);
-void trace_finish(const struct delivery *delivery);
+void trace_prepare(const struct table *table, const struct entry *entry);
+
+/* Returns false if there is a trace and it lacks this line. */
+bool trace_finish(const struct table *table, const struct entry *entry,
+                  const struct delivery *delivery);

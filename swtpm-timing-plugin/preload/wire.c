@@ -225,6 +225,11 @@ static void describe_tpm12(struct bytes request, struct bytes response,
     add_to_variant(work, key);
 }
 
+void wire_command_name(bool tpm2, struct bytes request, char name[NAME_SIZE])
+{
+    command_name(tpm2, code_of(request), name);
+}
+
 bool wire_creates_object(struct bytes request)
 {
     uint32_t code = code_of(request);
@@ -236,7 +241,7 @@ bool wire_creates_object(struct bytes request)
 void wire_describe(bool tpm2, struct bytes request, struct bytes response,
                    const struct keys_used *used, struct work *work)
 {
-    command_name(tpm2, code_of(request), work->command);
+    wire_command_name(tpm2, request, work->command);
     work->rc = response.size >= HEADER_SIZE ? code_of(response) : UINT32_MAX;
     work->counts[OP_COMMAND] = 1;
     work->counts[OP_IN_BYTE] = (uint32_t)request.size;

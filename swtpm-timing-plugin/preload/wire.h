@@ -19,6 +19,8 @@ struct keys_used {
     const char *cipher;  /* with its mode and direction: "aes128:cfb:encrypt" */
 };
 
+void wire_command_name(bool tpm2, struct bytes request, char name[NAME_SIZE]);
+
 /* Whether a TPM 2.0 request makes an object: Create, CreatePrimary or CreateLoaded. */
 bool wire_creates_object(struct bytes request);
 

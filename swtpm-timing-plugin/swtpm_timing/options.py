@@ -36,14 +36,19 @@ class Options:
     @classmethod
     def parse(cls, texts: Mapping[str, str]) -> "Options":
         """Make options from their names and values as text, such as XML attributes."""
-        types = get_type_hints(cls)
-        values: dict[str, Any] = {}
-        for name, text in texts.items():
-            if name not in types:
-                raise InputError(f"unknown option {name!r}{suggestion(name, types)}")
-            try:
-                values[name] = types[name](text.strip())
-            except ValueError:
-                kind = "a whole number" if types[name] is int else "a number"
-                raise InputError(f"{name} must be {kind}, not {text!r}") from None
-        return cls(**values)
+        return cls(**typed(texts, get_type_hints(cls), "option"))
+
+
+def typed(texts: Mapping[str, str], types: Mapping[str, type], noun: str) -> dict[str, Any]:
+    """Turn named texts into values, refusing an unknown name or a number that is none."""
+    values: dict[str, Any] = {}
+    for name, text in texts.items():
+        if name not in types:
+            hint = suggestion(name, types) or f" (there are {', '.join(types)})"
+            raise InputError(f"unknown {noun} {name!r}{hint}")
+        try:
+            values[name] = types[name](text.strip())
+        except ValueError:
+            kind = "a whole number" if types[name] is int else "a number"
+            raise InputError(f"{name} must be {kind}, not {text!r}") from None
+    return values

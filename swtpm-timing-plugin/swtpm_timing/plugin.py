@@ -5,6 +5,7 @@ import os
 import subprocess
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 from swtpm_timing import paths
 from swtpm_timing.errors import Error, InputError
@@ -15,7 +16,11 @@ _PROBE_SECONDS = 30
 
 @dataclass(frozen=True)
 class Status:
-    """A running plugin's own account of itself. `lost` counts trace lines it could not write."""
+    """A running plugin's own account of itself.
+
+    `lost` counts the lines that its trace lacks, and `faulted` the commands that a fault struck.
+    The settings are those of its latest command: it looks for new ones only when one arrives.
+    """
 
     pid: int
     profile: str
@@ -24,6 +29,10 @@ class Status:
     charged_ms: float
     late: int
     lost: int
+    faulted: int
+    options: dict[str, Any]
+    faults: list[str]
+    bus_ms: float
 
 
 def read_status(path: Path) -> Status | None:

@@ -2,19 +2,40 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 
+from swtpm_timing.errors import InputError
+from swtpm_timing.faults import MAX_FAULTS, Fault
 from swtpm_timing.options import Options
 from swtpm_timing.pricing import Pricer
 from swtpm_timing.profiles import CommandTime, Figure, Profile, gaps, spreads
 
+TRACE_MIB = 1024
+"""Where a trace ends unless another limit is given: about four million commands."""
+
 _FIRST_LINE = "swtpm-timing-table 1"
 
 
-def compile_table(profile: Profile, options: Options) -> str:
+def compile_table(
+    profile: Profile,
+    options: Options,
+    faults: Sequence[Fault] = (),
+    *,
+    bus_ms: float = 0.0,
+    trace_mib: int = TRACE_MIB,
+) -> str:
+    """Return the table. `bus_ms` is taken off each wait, and a trace ends at `trace_mib`."""
+    if len(faults) > MAX_FAULTS:
+        raise InputError(f"there are {len(faults)} faults, and at most {MAX_FAULTS} are allowed")
     prices = _price_lines(profile)
-    header = {"profile": profile.name, "digest": _digest(prices), "options": asdict(options)}
+    header = {
+        "profile": profile.name,
+        "digest": _digest(prices),
+        "options": asdict(options),
+        "faults": list(map(str, faults)),
+        "bus_ms": bus_ms,
+    }
     options_line = _line(
         "options",
         profile.tpm_version or "either",
@@ -23,9 +44,11 @@ def compile_table(profile: Profile, options: Options) -> str:
         options.mode,
         options.variance,
         int(profile.has_energy),
+        round(bus_ms * 1e6),
+        trace_mib << 20,
         json.dumps(header, separators=(",", ":"))[1:-1],
     )
-    return "\n".join([_FIRST_LINE, options_line, *prices, "end\n"])
+    return "\n".join([_FIRST_LINE, options_line, *prices, *map(_fault_line, faults), "end\n"])
 
 
 def pricer(profile: Profile, options: Options) -> Pricer:
@@ -44,6 +67,12 @@ def _digest(prices: list[str]) -> str:
 
 def _line(*words: object) -> str:
     return " ".join(map(str, words))
+
+
+def _fault_line(fault: Fault) -> str:
+    stall_ns = round((fault.stall_ms or 0) * 1e6)
+    chance = 1 if fault.probability is None else fault.probability
+    return _line("fault", fault.command, stall_ns, fault.answer or "none", fault.nth or 0, chance)
 
 
 def _spread(figure: Figure) -> str:

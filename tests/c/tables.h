@@ -16,7 +16,7 @@ static inline char *table_with(const char *options, const char *lines)
     size_t size = 0;
     FILE *stream = open_memstream(&text, &size);
 
-    (void)fprintf(stream, "swtpm-timing-table 1\noptions %s \"profile\":\"test\"\n%s", options,
+    (void)fprintf(stream, "swtpm-timing-table 1\noptions %s 0 0 \"profile\":\"test\"\n%s", options,
                   lines);
     for (int op = 0; op < OP_COUNT; op++) {
         char start[NAME_SIZE];

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from swtpm_timing import plugin, table, traces
 from swtpm_timing.errors import Error
+from swtpm_timing.faults import Fault
 from swtpm_timing.options import Options
 from swtpm_timing.profiles import Profile
 from swtpm_timing.tpm.connection import SocketConnection
@@ -53,6 +54,7 @@ def started(
     profile: Profile | None = None,
     options: Options | None = None,
     *,
+    faults: Sequence[Fault] = (),
     trace: bool = True,
     state: Path | None = None,
     arguments: Sequence[str] = (),
@@ -66,8 +68,12 @@ def started(
         environment = None
         if profile:
             profile.require_version(tpm_version)
+            for fault in faults:
+                fault.require_version(tpm_version)
             plugin.probe(past_wrapper("swtpm"))
-            (folder / "table").write_text(table.compile_table(profile, options or Options()))
+            (folder / "table").write_text(
+                table.compile_table(profile, options or Options(), faults)
+            )
             trace_file = folder / "trace.jsonl" if trace else None
             environment = plugin.environment(folder / "table", trace_file)
         with (folder / "log").open("wb") as log:

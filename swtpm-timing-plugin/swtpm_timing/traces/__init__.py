@@ -1,6 +1,6 @@
 """What the plugin recorded. docs/traces.md describes the file."""
 
-from swtpm_timing.traces.reader import Record, Trace, TruncatedTraceWarning, read
+from swtpm_timing.traces.reader import Record, Trace, TruncatedTraceWarning, read, recent
 from swtpm_timing.traces.repricing import reprice
 from swtpm_timing.traces.summary import CommandSummary, Summary, summarize
 
@@ -11,6 +11,7 @@ __all__ = [
     "Trace",
     "TruncatedTraceWarning",
     "read",
+    "recent",
     "reprice",
     "summarize",
 ]

@@ -19,7 +19,8 @@ def write_trace(file: TextIO, header: Mapping[str, Any], records: Iterable[Recor
 def to_csv(trace: Trace, file: TextIO) -> None:
     def row(record: Record) -> list[object]:
         ops = " ".join(f"{op}={count}" for op, count in record.ops.items())
-        return list((msgspec.structs.asdict(record) | {"ops": ops}).values())
+        changed = record.changed and json.dumps(record.changed)
+        return list((msgspec.structs.asdict(record) | {"ops": ops, "changed": changed}).values())
 
     write_csv(file, Record.__struct_fields__, map(row, trace))
 
@@ -40,7 +41,10 @@ def to_perfetto(trace: Trace, file: TextIO) -> None:
     clocks_ms = {1: 0.0, 2: 0.0}
     for record in trace:
         details = msgspec.to_builtins(record)
-        for track, length_ms in ((1, record.charged_ms), (2, record.delivered_ms)):
+        for track, length_ms in (
+            (1, record.charged_ms + record.stall_ms),
+            (2, record.delivered_ms),
+        ):
             start_ms = clocks_ms[track] + record.idle_ms
             clocks_ms[track] = start_ms + length_ms
             event = {"ph": "X", "pid": 1, "tid": track, "name": record.command, "cat": record.basis}

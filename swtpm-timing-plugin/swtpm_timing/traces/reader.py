@@ -1,5 +1,6 @@
 """Reads a trace a line at a time, so that its length does not matter."""
 
+import contextlib
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ _Word = Annotated[str, msgspec.Meta(max_length=63)]
 
 
 class TruncatedTraceWarning(UserWarning):
-    """A trace ends in the middle of a line, as it does when its disk was full."""
+    """A trace ends before its run did: its disk was full, or it reached its limit."""
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -44,6 +45,10 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=F
     delivered_ms: _Amount
     late: bool = False
     interrupted: str | None = None
+    fault: str | None = None
+    stall_ms: _Amount = 0.0
+    changed: dict[str, Any] | None = None
+    last: bool = False
 
     @property
     def work(self) -> Work:
@@ -85,18 +90,29 @@ class Trace:
             next(lines, None)
             for number, line in lines:
                 try:
-                    yield decoder.decode(line)
+                    record = decoder.decode(line)
                 except (msgspec.DecodeError, RecursionError) as error:
                     if line.endswith("\n"):
                         raise InputError(
                             f"{self.path}: line {number}: not a command of a trace: {error}"
                         ) from None
-                    warnings.warn(
-                        f"{self.path}: line {number} is cut off, and was left out",
-                        TruncatedTraceWarning,
-                        stacklevel=2,
-                    )
+                    self._warn(f"line {number} is cut off, and was left out")
                     return
+                if record.last:
+                    self._warn("it reached its limit of size; any later commands are missing")
+                yield record
+
+    def _warn(self, cause: str) -> None:
+        warnings.warn(f"{self.path}: {cause}", TruncatedTraceWarning, stacklevel=3)
+
+
+def recent(path: Path) -> list[Record]:
+    """Return the latest commands, oldest first, from the ring that a running plugin keeps."""
+    records = []
+    for slot in path.read_bytes().splitlines():
+        with contextlib.suppress(msgspec.DecodeError):  # it is being written
+            records.append(msgspec.json.decode(slot.lstrip(b"\0"), type=Record))
+    return sorted(records, key=lambda record: record.seq)
 
 
 def read(path: Path) -> Trace:

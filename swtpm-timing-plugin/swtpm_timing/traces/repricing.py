@@ -23,6 +23,7 @@ def reprice(records: Iterable[Record], profile: Profile, options: Options) -> It
             charged_ms=charge.time_ms,
             basis=charge.basis,
             assumed_ms=charge.assumed_ms,
+            changed=None,
             charged_mj=round(charge.energy_mj, 6) if has_energy else None,
         )
 

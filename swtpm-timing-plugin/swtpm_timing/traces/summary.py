@@ -33,6 +33,9 @@ class Summary:
     charged_mj: float | None = None
     late: int = 0
     interrupted: int = 0
+    faulted: int = 0
+    stall_ms: float = 0.0
+    changes: int = 0
     basis_ms: dict[str, float] = field(default_factory=lambda: dict.fromkeys(BASES, 0.0))
 
 
@@ -52,6 +55,9 @@ def summarize(records: Iterable[Record]) -> Summary:
         _add(summary, record)
         summary.late += record.late
         summary.interrupted += record.interrupted is not None
+        summary.faulted += record.fault is not None
+        summary.stall_ms += record.stall_ms
+        summary.changes += record.changed is not None
         rest = "measured" if record.basis == "measured" else "derived"
         summary.basis_ms[rest] += record.charged_ms - record.assumed_ms
         summary.basis_ms["assumed"] += record.assumed_ms

@@ -6,6 +6,7 @@ import click
 from swtpm_timing import plugin, profiles, table
 from swtpm_timing.cli.timing_options import timing_options
 from swtpm_timing.errors import InputError
+from swtpm_timing.faults import Fault
 from swtpm_timing.options import Options
 from swtpm_timing.virt.layout import past_wrapper
 
@@ -18,11 +19,37 @@ from swtpm_timing.virt.layout import past_wrapper
     type=click.Path(dir_okay=False, readable=False, path_type=Path),
     help="Write a line for each command to this file, replacing an earlier trace.",
 )
+@click.option(
+    "--trace-mib",
+    type=click.IntRange(1, 1 << 30),
+    default=table.TRACE_MIB,
+    show_default=True,
+    help="End the trace at this size.",
+)
+@click.option(
+    "--fault",
+    "faults",
+    type=Fault.from_spec,
+    multiple=True,
+    metavar="SPEC",
+    help="COMMAND,stall_ms=N or COMMAND,answer=retry; add ,nth=N or ,probability=P.",
+)
 @click.argument("swtpm", nargs=-1, required=True, metavar="-- swtpm socket ...")
-def command(profile: str, options: Options, trace: Path | None, swtpm: tuple[str, ...]) -> None:
+def command(
+    profile: str,
+    options: Options,
+    trace: Path | None,
+    trace_mib: int,
+    faults: tuple[Fault, ...],
+    swtpm: tuple[str, ...],
+) -> None:
     """Become a timed swtpm, with the same pid, arguments and exit status."""
     chip = profiles.load(profile)
-    chip.require_version("2.0" if "--tpm2" in swtpm else "1.2")
+    tpm_version = "2.0" if "--tpm2" in swtpm else "1.2"
+    chip.require_version(tpm_version)
+    for fault in faults:
+        fault.require_version(tpm_version)
+    compiled = table.compile_table(chip, options, faults, trace_mib=trace_mib)
     program = past_wrapper(swtpm[0])
     plugin.probe(program)
     if trace:
@@ -31,7 +58,7 @@ def command(profile: str, options: Options, trace: Path | None, swtpm: tuple[str
     # In memory, so that nothing is left to clean up once this process is swtpm.
     descriptor = os.memfd_create("swtpm-timing-table", flags=0)
     table_file = Path(f"/proc/self/fd/{descriptor}")
-    table_file.write_text(table.compile_table(chip, options))
+    table_file.write_text(compiled)
     os.execvpe(program, swtpm, plugin.environment(table_file, trace))
 
 

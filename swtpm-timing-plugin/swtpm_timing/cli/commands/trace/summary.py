@@ -43,3 +43,9 @@ def command(file: Path, as_json: bool) -> None:
         click.echo(f"Late by over 1 ms, because the host was slow or busy: {summary.late}.")
     if summary.interrupted:
         click.echo(f"Cut short by a control message or a closed socket: {summary.interrupted}.")
+    if summary.faulted:
+        click.echo(
+            f"Struck by a fault: {summary.faulted}, with {summary.stall_ms:.1f} ms of stalls."
+        )
+    if summary.changes:
+        click.echo(f"Changes of settings during the run: {summary.changes}; above are the first.")

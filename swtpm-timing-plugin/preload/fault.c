@@ -1,0 +1,52 @@
+/* Makes a TPM misbehave on purpose. docs/faults.md is the manual. */
+#include "fault.h"
+
+#include <string.h>
+
+#include "draw.h"
+
+static bool strikes(const struct table *table, size_t index, uint64_t count)
+{
+    const struct fault *fault = &table->faults[index];
+    const char position[] = {(char)('a' + index), '\0'};
+
+    return (fault->nth == 0 || fault->nth == count) &&
+           draw_uniform(table->seed, "fault", position, count) < fault->probability;
+}
+
+struct injection fault_inject(const struct table *table, struct fault_counts *counts,
+                              const char *command)
+{
+    struct injection injection = {0, ANSWER_NONE};
+
+    for (size_t i = 0; i < table->fault_count; i++) {
+        const struct fault *fault = &table->faults[i];
+
+        if (strcmp(fault->command, "*") != 0 && strcmp(fault->command, command) != 0)
+            continue;
+        if (!strikes(table, i, ++counts->seen[i]))
+            continue;
+        injection.stall_ns += fault->stall_ns;
+        if (injection.answer == ANSWER_NONE)
+            injection.answer = fault->answer;
+    }
+    return injection;
+}
+
+void fault_response(enum answer answer, bool tpm2, uint8_t response[FAULT_RESPONSE_SIZE])
+{
+    /* TPM 1.2 has only TPM_RETRY and TPM_DOING_SELFTEST. */
+    static const uint16_t codes[ANSWER_COUNT][2] = {
+        [ANSWER_RETRY] = {0x800, 0x922},
+        [ANSWER_TESTING] = {0x802, 0x90a},
+        [ANSWER_YIELDED] = {0x800, 0x908},
+        [ANSWER_NV_RATE] = {0x800, 0x920},
+    };
+    static const uint16_t tags[2] = {0x00c4, 0x8001};
+    uint16_t tag = tags[tpm2];
+    uint16_t code = codes[answer][tpm2];
+    const uint8_t bytes[] = {tag >> 8, tag & 0xff, 0,         0,          0, FAULT_RESPONSE_SIZE,
+                             0,        0,          code >> 8, code & 0xff};
+
+    memcpy(response, bytes, sizeof bytes);
+}

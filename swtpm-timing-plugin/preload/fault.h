@@ -1,0 +1,25 @@
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "table.h"
+
+/* What the faults do to one command. */
+struct injection {
+    int64_t stall_ns;
+    enum answer answer;
+};
+
+/* How many commands each of a table's faults has been considered for. */
+struct fault_counts {
+    uint64_t seen[MAX_FAULTS];
+};
+
+/* Of the faults that strike this command, the stalls add up and the first answer counts. */
+struct injection fault_inject(const struct table *table, struct fault_counts *counts,
+                              const char *command);
+
+#define FAULT_RESPONSE_SIZE 10
+
+void fault_response(enum answer answer, bool tpm2, uint8_t response[FAULT_RESPONSE_SIZE]);

@@ -1,0 +1,20 @@
+/* The files that the plugin writes. No failure here may take a running TPM down. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* Holds the longest header, and a line with every op in it. */
+struct text {
+    char data[8192];
+    size_t size;
+};
+
+__attribute__((format(printf, 2, 3))) void text_append(struct text *text, const char *format, ...);
+
+/* Opens the file that a variable of the environment names; -1 if it is not set. At start-up only.
+ */
+int output_open(const char *variable, int flags);
+
+/* Writes in place. A failure is ignored, since the next command writes again. */
+void output_overwrite(int fd, const struct text *text, uint64_t offset);

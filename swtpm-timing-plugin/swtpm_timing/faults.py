@@ -1,0 +1,97 @@
+"""Ways to make a TPM misbehave on purpose. docs/faults.md is the manual."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+
+from swtpm_timing.errors import InputError, suggestion
+from swtpm_timing.options import typed
+from swtpm_timing.pricing import COMMANDS
+
+ANSWERS = ("retry", "testing", "yielded", "nv_rate")
+ANY_COMMAND = "*"
+MAX_FAULTS = 16
+MAX_STALL_MS = 86_400_000
+
+_TYPES = {"command": str, "stall_ms": float, "answer": str, "nth": int, "probability": float}
+_SPELLINGS = {name.lower(): name for name in (*COMMANDS, ANY_COMMAND)}
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Stalls a command, answers it with a warning without running it, or both.
+
+    It strikes every time, only the `nth` time, or each time with a seeded `probability`.
+    """
+
+    command: str
+    stall_ms: float | None = None
+    answer: str | None = None
+    nth: int | None = None
+    probability: float | None = None
+
+    def __post_init__(self) -> None:
+        is_code = re.fullmatch("TPM2?_0x[0-9a-f]{8}", self.command)
+        if self.command not in _SPELLINGS.values() and not is_code:
+            hint = suggestion(self.command, COMMANDS)
+            raise InputError(f"a fault names the unknown command {self.command!r}{hint}")
+        if self.stall_ms is None and self.answer is None:
+            raise self._error("needs stall_ms or answer")
+        if self.stall_ms is not None and not 0 < self.stall_ms <= MAX_STALL_MS:
+            raise self._error(f"stall_ms must be above 0 and at most {MAX_STALL_MS}")
+        if self.answer not in (None, *ANSWERS):
+            raise self._error(f"answer must be one of {', '.join(ANSWERS)}")
+        if self.nth is not None and not 1 <= self.nth < 2**64:
+            raise self._error("nth counts from 1")
+        if self.probability is not None and not 0 <= self.probability <= 1:
+            raise self._error("probability must be from 0 to 1")
+        if self.nth is not None and self.probability is not None:
+            raise self._error("takes nth or probability, not both")
+
+    @classmethod
+    def parse(cls, texts: Mapping[str, str]) -> "Fault":
+        """Make a fault from its names and values as text, such as XML attributes."""
+        values = typed(texts, _TYPES, "setting of a fault")
+        if "command" not in values:
+            raise InputError(
+                f"a fault needs a command, such as TPM2_Sign, or {ANY_COMMAND} for any"
+            )
+        values["command"] = _SPELLINGS.get(values["command"].lower(), values["command"])
+        if "answer" in values:
+            values["answer"] = re.sub("^tpm2?_(rc_)?", "", values["answer"].lower())
+        return cls(**values)
+
+    @classmethod
+    def from_spec(cls, spec: str) -> "Fault":
+        """Read `COMMAND,NAME=VALUE,...`, which is also what `str` gives."""
+        texts: dict[str, str] = {}
+        for part in spec.split(","):
+            name, has_name, text = part.rpartition("=")
+            name = name.strip().lower() if has_name else "command"
+            if name in texts:
+                raise InputError(
+                    f"the fault {spec!r} gives its {name} twice;"
+                    " write it like TPM2_Sign,stall_ms=3000,nth=2"
+                )
+            texts[name] = text
+        return cls.parse(texts)
+
+    @property
+    def attributes(self) -> dict[str, str]:
+        """What `parse` reads back."""
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        return {name: str(value).removesuffix(".0") for name, value in given.items()}
+
+    def __str__(self) -> str:
+        settings = ",".join(f"{name}={text}" for name, text in self.attributes.items())
+        return settings.removeprefix("command=")
+
+    def require_version(self, tpm_version: str) -> None:
+        """Refuse a fault that could never strike."""
+        if self.command != ANY_COMMAND and self.command.startswith("TPM2_") != (
+            tpm_version == "2.0"
+        ):
+            raise self._error(f"a TPM {tpm_version} has no such command")
+
+    def _error(self, cause: str) -> InputError:
+        return InputError(f"the fault {self}: {cause}")
