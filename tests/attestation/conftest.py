@@ -16,6 +16,7 @@ import pytest
 
 from swtpm_timing import attestation, profiles
 from swtpm_timing.attestation import agent as agent_module
+from swtpm_timing.attestation.evidence import CertifiedKey, Identity, IdentityRequest, Quote
 from swtpm_timing.tpm import swtpm
 
 
@@ -48,7 +49,6 @@ class Machine:
 def manufacture(version, folder):
     """Make a TPM's state as libvirt does, with an authority of its own."""
     (folder / "state").mkdir()
-    (folder / "options").touch()
     (folder / "localca.conf").write_text(
         f"statedir = {folder}\nsigningkey = {folder}/signkey.pem\n"
         f"issuercert = {folder}/issuercert.pem\ncertserial = {folder}/certserial\n"
@@ -119,3 +119,39 @@ def machine(request, tmp_path_factory):
             tpm.connection.close()
             environment = os.environ | {"TPM2TOOLS_TCTI": f"swtpm:path={tpm.data_socket}"}
         yield Machine(version, tpm, folder / "issuercert.pem", environment)
+
+
+@dataclass
+class Enrolled:
+    """What an honest machine gave, for the checks to be tried on."""
+
+    ca: attestation.PrivacyCa
+    verifier: attestation.Verifier
+    request: IdentityRequest
+    identity: Identity
+    nonce: bytes
+    known_good: dict
+    quote: Quote
+    key: CertifiedKey
+
+
+@pytest.fixture(scope="package")
+def enrolled(machine):
+    ca, nonce = attestation.PrivacyCa([machine.ek_issuer]), b"a nonce"
+    with machine.agent() as agent:
+        request, blob = agent.create_identity()
+        identity = Identity(ca.certify(request, agent.activate, "alice"), blob)
+        agent.reset()
+        agent.measure(__file__)
+        quote, key = agent.quote(nonce, [16, 23]), agent.certify_key(agent.create_key(), nonce)
+    measured = attestation.digest(machine.version, Path(__file__).read_bytes())
+    known_good = {23: attestation.pcr_value(machine.version, [measured])}
+    verifier = attestation.Verifier(machine.version, ca.certificate)
+    return Enrolled(ca, verifier, request, identity, nonce, known_good, quote, key)
+
+
+@pytest.fixture
+def agent(machine, enrolled):
+    with machine.agent(machine.tpm.folder / "agent") as running:
+        running.load_identity(enrolled.identity)
+        yield running

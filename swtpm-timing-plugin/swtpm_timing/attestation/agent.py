@@ -94,6 +94,10 @@ class Agent:
     def decrypt(self, ciphertext: bytes) -> bytes:
         return self._ask("decrypt", 1, ciphertext)[0]
 
+    def decrypt_to(self, ciphertext: bytes, path: str) -> None:
+        """Decrypt into a file in the guest that only root can read. The host sees none of it."""
+        self._ask("decrypt-to", 0, ciphertext, os.fsencode(path))
+
     def close(self) -> None:
         """Let the agent unload its keys and end, so that no later phase is charged for that."""
         with suppress(BrokenPipeError):

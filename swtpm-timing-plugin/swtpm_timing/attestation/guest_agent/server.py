@@ -51,6 +51,7 @@ class _Requests:
             "create-key": tpm.create_key,
             "certify-key": lambda nonce: tpm.certify_key(self._digest(nonce)),
             "decrypt": tpm.decrypt,
+            "decrypt-to": self._decrypt_to,
         }
 
     def _digest(self, data: bytes) -> bytes:
@@ -86,6 +87,13 @@ class _Requests:
                 if digest != old_digest:
                     self._tpm.extend(pcr, digest)
                 self._watched[pcr, path] = stamp, digest
+
+    def _decrypt_to(self, ciphertext: bytes, path: bytes) -> None:
+        [plaintext] = self._tpm.decrypt(ciphertext)
+        target = Path(os.fsdecode(path))
+        target.unlink(missing_ok=True)  # others may have it open
+        with os.fdopen(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(plaintext)
 
     def _reset(self, pcr: bytes) -> None:
         [index] = _pcrs(pcr)
