@@ -3,6 +3,7 @@
 import socket
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +31,18 @@ class Connection(ABC):
     def close(self) -> None: ...
 
 
+def read_response(read: Callable[[int], bytes], if_ended: str) -> bytes:
+    response = b""
+    while len(response) < max(HEADER_SIZE, int.from_bytes(response[2:6])):
+        if len(response) >= HEADER_SIZE and int.from_bytes(response[2:6]) > MAX_RESPONSE_SIZE:
+            raise Error("what answered is not a TPM")
+        part = read(MAX_RESPONSE_SIZE)
+        if not part:
+            raise Error(if_ended)
+        response += part
+    return response
+
+
 class SocketConnection(Connection):
     """swtpm's data channel, on a Unix socket."""
 
@@ -46,13 +59,7 @@ class SocketConnection(Connection):
         return self.receive()
 
     def receive(self) -> bytes:
-        response = b""
-        while len(response) < max(HEADER_SIZE, int.from_bytes(response[2:6])):
-            part = self.socket.recv(MAX_RESPONSE_SIZE)
-            if not part:
-                raise Error("swtpm closed its socket in the middle of a command")
-            response += part
-        return response
+        return read_response(self.socket.recv, "swtpm closed its socket in the middle of a command")
 
     def close(self) -> None:
         self.socket.close()
@@ -85,6 +92,7 @@ class Relay(Connection):
 class Exchange:
     number: int
     time_ms: float
+    rc: int
 
 
 class Recorder(Relay):
@@ -97,6 +105,6 @@ class Recorder(Relay):
 
     def _exchange(self, request: bytes) -> bytes:
         response = super()._exchange(request)
-        self.latest[code_of(request)] = Exchange(self.count, self.last_ms)
+        self.latest[code_of(request)] = Exchange(self.count, self.last_ms, code_of(response))
         self.count += 1
         return response

@@ -20,13 +20,14 @@ class Material:
     migration_authorization: bytes
 
     @classmethod
-    def create(cls, tpm: Tpm12) -> "Material":
+    def create(cls, tpm: Tpm12, *, as_owner: bool = True) -> "Material":
+        """Without the owner's secret, all but the two commands for migration can be run."""
         binding = tpm.create_wrap_key(Usage.BIND)
         return cls(
             signing=tpm.create_wrap_key(Usage.SIGNING, migratable=True),
             binding=binding,
             sealed=tpm.seal(tpm.srk, _DATA),
-            migration_authorization=tpm.authorize_migration_key(binding),
+            migration_authorization=tpm.authorize_migration_key(binding) if as_owner else b"",
         )
 
 

@@ -19,6 +19,8 @@ from swtpm_timing.tpm.wire import Reader, call, u8, u16, u32
 
 WELL_KNOWN_SECRET = bytes(20)
 ALL_PCRS = u16(3) + b"\xff\xff\xff"
+RESOURCE_KEY, RESOURCE_SESSION = 1, 2
+CAPABILITY_VERSION = 0x1A
 
 _TAG_NO_SESSIONS = 0xC1
 _REPLY_SESSION_SIZE = 41
@@ -27,7 +29,6 @@ _ENTITY_KEY, _ENTITY_OWNER, _ENTITY_KEY_BLOB = 1, 2, 5
 _OWNER_HANDLE, _SRK_HANDLE = 0x40000001, 0x40000000
 _PROTOCOL_CHANGE_AUTH, _PROTOCOL_OWNER = 4, 5
 _SCHEME_MIGRATE = 1
-_RESOURCE_KEY = 1
 
 
 class Ordinal(IntEnum):
@@ -47,6 +48,7 @@ class Ordinal(IntEnum):
     SIGN = 0x3C
     LOAD_KEY_2 = 0x41
     GET_RANDOM = 0x46
+    GET_CAPABILITY = 0x65
     CREATE_ENDORSEMENT_KEY_PAIR = 0x78
     SHA1_START = 0xA0
     SHA1_UPDATE = 0xA1
@@ -205,7 +207,13 @@ class Tpm12:
         return Key(self._use(self.srk, Ordinal.LOAD_KEY_2, blob.whole).number(4))
 
     def flush_key(self, key: Key) -> None:
-        self.call(Ordinal.FLUSH_SPECIFIC, u32(_RESOURCE_KEY), [key.handle])
+        self.flush(key.handle, RESOURCE_KEY)
+
+    def flush(self, handle: int, resource_type: int) -> None:
+        self.call(Ordinal.FLUSH_SPECIFIC, u32(resource_type), [handle])
+
+    def capability(self, area: int, detail: bytes = b"") -> Reader:
+        return Reader(self.call(Ordinal.GET_CAPABILITY, u32(area) + sized(detail)).sized(4))
 
     def seal(self, key: Key, data: bytes) -> bytes:
         session = self.osap(key)

@@ -1,4 +1,4 @@
-"""The TPM 2.0 tests that chips are timed by. One recipe serves a real TPM and the meter alike."""
+"""The tests that chips are timed by. One recipe serves a real TPM and the meter alike."""
 
 from swtpm_timing.tpm.workloads.catalogue import ALGTEST, CATALOGUE, FURTHER
 from swtpm_timing.tpm.workloads.metering import metered

@@ -7,7 +7,7 @@ from swtpm_timing.tpm.tpm2 import Code
 from swtpm_timing.tpm.workloads import cryptography_steps, object_steps, state_steps
 from swtpm_timing.tpm.workloads.workbench import Step, Test, Workbench
 
-_RECIPES: dict[Code, Callable[[Workbench, Test], Iterator[Step]]] = {
+_RECIPES: dict[int, Callable[[Workbench, Test], Iterator[Step]]] = {
     Code.GetRandom: cryptography_steps.get_random,
     Code.Hash: cryptography_steps.hash_data,
     Code.HMAC: cryptography_steps.hmac,

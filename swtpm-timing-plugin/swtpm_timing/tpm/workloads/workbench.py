@@ -7,7 +7,10 @@ from typing import ClassVar
 
 from swtpm_timing.tpm import tpm2_templates as templates
 from swtpm_timing.tpm.tpm2 import Blob, Code, Tpm2
+from swtpm_timing.tpm.tpm12 import Ordinal
 from swtpm_timing.tpm.wire import TpmError
+
+_ORDINALS = {ordinal.name.replace("_", ""): ordinal for ordinal in Ordinal}
 
 Step = Callable[[], object]
 """Takes one sample. It may send other commands before and after the one that is timed."""
@@ -30,8 +33,9 @@ class Test:
         return next((value for key, _, value in pairs if key == name), default)
 
     @property
-    def code(self) -> Code:
-        return Code[self.command.removeprefix("TPM2_")]
+    def code(self) -> int:
+        version, _, name = self.command.partition("_")
+        return Code[name] if version == "TPM2" else _ORDINALS[name.upper()]
 
     @property
     def data(self) -> bytes:

@@ -1,0 +1,1 @@
+"""Measures a TPM and makes its profile. docs/calibration.md says how, and what is safe."""

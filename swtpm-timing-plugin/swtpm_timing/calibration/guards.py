@@ -1,0 +1,198 @@
+"""Stands between the tests and somebody's real TPM, and lets only harmless commands through.
+
+Each guard has a list of its own, so that nothing added to a client reaches a real TPM unseen.
+It judges the bytes that would be sent, and keeps track of what they made, to remove just that.
+"""
+
+from abc import abstractmethod
+from collections.abc import Collection
+from contextlib import suppress
+
+from swtpm_timing.errors import Error
+from swtpm_timing.tpm import tpm2, tpm12
+from swtpm_timing.tpm.connection import HEADER_SIZE, Connection, Relay, code_of
+from swtpm_timing.tpm.tpm2 import NULL_HIERARCHY, OWNER, Code
+from swtpm_timing.tpm.tpm2_templates import NO_DA
+from swtpm_timing.tpm.tpm12 import RESOURCE_KEY, RESOURCE_SESSION, Ordinal
+from swtpm_timing.tpm.wire import DEBUG_PCR, Reader, TpmError
+
+
+class UnsafeCommandError(Error):
+    """A command was kept from the TPM."""
+
+
+class Guard(Relay):
+    def _exchange(self, request: bytes) -> bytes:
+        code = code_of(request)
+        if not self._allows(code, Reader(request[HEADER_SIZE:]), request):
+            raise UnsafeCommandError(
+                f"command {code:#x} was not sent, since it could change or lock the TPM"
+            )
+        response = super()._exchange(request)
+        self._note(code, request, response)
+        return response
+
+    @abstractmethod
+    def _allows(self, code: int, body: Reader, request: bytes) -> bool: ...
+
+    @abstractmethod
+    def _note(self, code: int, request: bytes, response: bytes) -> None: ...
+
+    @abstractmethod
+    def remove_leftovers(self, keep: Collection[int] = ()) -> None:
+        """Remove whatever a test made and, having failed half-way, left behind."""
+
+
+def _handle(message: bytes, position: int = 0) -> int:
+    start = HEADER_SIZE + 4 * position
+    return int.from_bytes(message[start : start + 4])
+
+
+def _codes(names: str) -> frozenset[int]:
+    return frozenset(Code[name] for name in names.split())
+
+
+_NO_HANDLE = _codes(
+    "GetCapability GetRandom Hash ReadClock TestParms PCR_Read EC_Ephemeral HashSequenceStart"
+    " LoadExternal ContextLoad"
+)
+_ONE_OWN_HANDLE = _codes(
+    "Create CreateLoaded Load Unseal Quote Sign VerifySignature Commit RSA_Encrypt RSA_Decrypt"
+    " ECDH_KeyGen ECDH_ZGen ZGen_2Phase EncryptDecrypt EncryptDecrypt2 HMAC HMAC_Start"
+    " SequenceUpdate SequenceComplete ReadPublic ContextSave FlushContext NV_ReadPublic"
+    " PolicyPCR PolicyCommandCode PolicyAuthValue PolicyGetDigest PolicyRestart"
+)
+_TWO_OWN_HANDLES = _codes("Certify PolicySecret NV_Write NV_Read NV_Increment")
+_CREATES = _codes("Create CreateLoaded CreatePrimary")
+_NV_NO_DA = 0x02000000
+
+
+class Guard20(Guard):
+    """Secrets are tried only on what the tests made, all of it exempt from the lockout."""
+
+    def __init__(self, inner: Connection, *, nv: bool = False) -> None:
+        super().__init__(inner)
+        self.nv = nv
+        self.handles: set[int] = set()
+        self.indices: set[int] = set()
+
+    def _allows(self, code: int, body: Reader, request: bytes) -> bool:
+        first, second = _handle(request), _handle(request, 1)
+        own = self.handles | self.indices
+        if code in _CREATES and not _attributes(body, code) & NO_DA:
+            return False
+        match code:
+            case Code.CreatePrimary:
+                return first == NULL_HIERARCHY
+            case Code.StartAuthSession:
+                return first in {*own, NULL_HIERARCHY} and second == NULL_HIERARCHY
+            case Code.PCR_Extend | Code.PCR_Event:
+                return first == DEBUG_PCR
+            case Code.NV_DefineSpace:
+                return self.nv and first == OWNER and bool(_attributes(body, code) & _NV_NO_DA)
+            case Code.NV_UndefineSpace:
+                return first == OWNER and second in self.indices
+        if code in _TWO_OWN_HANDLES:
+            return first in own and second in own
+        return code in _NO_HANDLE or (code in _ONE_OWN_HANDLE and first in own)
+
+    def _note(self, code: int, request: bytes, response: bytes) -> None:
+        if code_of(response):
+            return
+        if code in tpm2.MAKES_HANDLE:
+            self.handles.add(_handle(response))
+        elif code in (Code.FlushContext, Code.SequenceComplete):
+            self.handles.discard(_handle(request))
+        elif code == Code.NV_DefineSpace:
+            self.indices.add(_public_area(Reader(request[HEADER_SIZE:])).number(4))
+        elif code == Code.NV_UndefineSpace:
+            self.indices.discard(_handle(request, 1))
+
+    def remove_leftovers(self, keep: Collection[int] = ()) -> None:
+        tpm = tpm2.Tpm2(self)
+        for handle in sorted(self.handles.difference(keep)):
+            with suppress(TpmError):
+                tpm.flush(handle)
+        for index in sorted(self.indices):
+            try:
+                tpm.call(Code.NV_UndefineSpace, authorized=[OWNER], handles=[index])
+            except TpmError as error:
+                raise Error(f"{error}; run `tpm2_nvundefine {index:#x}` to tidy up") from None
+
+
+def _public_area(body: Reader) -> Reader:
+    """Find it in a command that makes an object or an NV index."""
+    body.take(4)  # the parent
+    body.sized(4)  # sessions
+    body.sized(2)  # the new secret
+    return Reader(body.sized(2))
+
+
+def _attributes(body: Reader, code: int) -> int:
+    public = _public_area(body)
+    public.take(6 if code == Code.NV_DefineSpace else 4)
+    return public.number(4)
+
+
+_HARMLESS_12 = frozenset(
+    Ordinal[name]
+    for name in (
+        *("OIAP", "OSAP", "GET_CAPABILITY", "GET_RANDOM", "PCR_READ"),
+        *("SHA1_START", "SHA1_UPDATE", "SHA1_COMPLETE"),
+        *("CREATE_WRAP_KEY", "LOAD_KEY_2", "SEAL", "UNSEAL", "UNBIND", "SIGN", "QUOTE"),
+        # These return a blob, and change nothing in the TPM.
+        *("CHANGE_AUTH", "AUTHORIZE_MIGRATION_KEY", "CREATE_MIGRATION_BLOB"),
+    )
+)
+_TAG_NO_SESSIONS = 0xC1
+_SESSION_SIZE = 45
+WRONG_SECRET = (0x01, 0x1D, 0x803)  # TPM_AUTHFAIL, TPM_AUTH2FAIL, TPM_DEFEND_LOCK_RUNNING
+
+
+class Guard12(Guard):
+    """Every wrong secret counts towards a TPM 1.2's lockout, so after `tries` no secret is sent."""
+
+    def __init__(self, inner: Connection, *, tries: int = 1) -> None:
+        super().__init__(inner)
+        self.tries = tries
+        self.resources: set[tuple[int, int]] = set()
+
+    def _allows(self, code: int, body: Reader, request: bytes) -> bool:
+        if code == Ordinal.EXTEND:
+            return body.number(4) == DEBUG_PCR
+        if code == Ordinal.FLUSH_SPECIFIC:
+            return (body.number(4), body.number(4)) in self.resources
+        return code in _HARMLESS_12 and (self.tries > 0 or not _sessions(request))
+
+    def _note(self, code: int, request: bytes, response: bytes) -> None:
+        rc = code_of(response)
+        if rc in WRONG_SECRET:
+            self.tries -= 1
+        if code == Ordinal.FLUSH_SPECIFIC:
+            self.resources.discard((_handle(request), _handle(request, 1)))
+        elif not rc and code in (Ordinal.OIAP, Ordinal.OSAP):
+            self.resources.add((_handle(response), RESOURCE_SESSION))
+        elif not rc and code == Ordinal.LOAD_KEY_2:
+            self.resources.add((_handle(response), RESOURCE_KEY))
+        for session in _sessions(request):
+            if rc:  # a command that fails early may leave its session open
+                self._flush(session, RESOURCE_SESSION)
+            self.resources.discard((session, RESOURCE_SESSION))
+
+    def _flush(self, handle: int, resource_type: int) -> None:
+        """Go round this guard's clock, so that `last_ms` stays that of the caller's command."""
+        if (handle, resource_type) in self.resources:
+            self.resources.remove((handle, resource_type))
+            with suppress(TpmError):
+                tpm12.Tpm12(self.inner).flush(handle, resource_type)
+
+    def remove_leftovers(self, keep: Collection[int] = ()) -> None:
+        for handle, resource_type in sorted(self.resources):
+            if handle not in keep:
+                self._flush(handle, resource_type)
+
+
+def _sessions(request: bytes) -> list[int]:
+    count = int.from_bytes(request[:2]) - _TAG_NO_SESSIONS
+    starts = [len(request) - _SESSION_SIZE * place for place in (1, 2) if place <= count]
+    return [int.from_bytes(request[start : start + 4]) for start in starts]

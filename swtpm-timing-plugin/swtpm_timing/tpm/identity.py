@@ -1,0 +1,89 @@
+"""Which chip a TPM says it is."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from swtpm_timing.errors import Error
+from swtpm_timing.tpm.connection import Connection, code_of
+from swtpm_timing.tpm.tpm2 import CAPABILITY_PROPERTIES, TAG_NO_SESSIONS, Code, Tpm2
+from swtpm_timing.tpm.tpm12 import CAPABILITY_VERSION, Tpm12
+from swtpm_timing.tpm.wire import frame, u16, u32
+
+PROPERTIES = {
+    "MANUFACTURER": 0x105,
+    **{f"VENDOR_STRING_{part}": 0x105 + part for part in (1, 2, 3, 4)},
+    "FIRMWARE_VERSION_1": 0x10B,
+    "FIRMWARE_VERSION_2": 0x10C,
+}
+
+# TCG TPM Vendor ID Registry.
+_VENDORS = {
+    "ATML": "Atmel",
+    "BRCM": "Broadcom",
+    "GOOG": "Google",
+    "IFX": "Infineon",
+    "INTC": "Intel",
+    "MSFT": "Microsoft",
+    "NTC": "Nuvoton",
+    "NTZ": "Nationz",
+    "QCOM": "Qualcomm",
+    "STM": "STMicroelectronics",
+    "WEC": "Winbond",
+}
+_TPM12_REPLY_TAG = 0xC4
+_NOT_STARTED = 0x100
+
+
+@dataclass(frozen=True)
+class Chip:
+    """`manufacturer` is the TCG's code, such as IFX. What is not known is empty."""
+
+    tpm_version: str
+    manufacturer: str = ""
+    model: str = ""
+    firmware: str = ""
+
+    @classmethod
+    def from_properties(cls, values: Mapping[str, int]) -> "Chip":
+        """Read a TPM 2.0's fixed properties, by their names in PROPERTIES."""
+
+        def joined(prefix: str) -> bytes:
+            names = [name for name in PROPERTIES if name.startswith(prefix) and name in values]
+            return b"".join(u32(values[name]) for name in names)
+
+        version = joined("FIRMWARE")
+        parts = (int.from_bytes(version[at : at + 2]) for at in range(0, len(version), 2))
+        firmware = ".".join(map(str, parts))
+        return cls("2.0", _text(joined("MANUFACTURER")), _text(joined("VENDOR")), firmware)
+
+    @property
+    def vendor(self) -> str:
+        return _VENDORS.get(self.manufacturer.upper(), self.manufacturer)
+
+    def __str__(self) -> str:
+        name = " ".join(dict.fromkeys(filter(None, [self.vendor, self.model])))
+        firmware = f", firmware {self.firmware}" if self.firmware else ""
+        return f"{name} TPM {self.tpm_version}{firmware}".strip()
+
+
+def identify(connection: Connection) -> Chip:
+    """Ask as a TPM 2.0 is asked. A TPM 1.2 shows itself by the tag of its refusal."""
+    first = PROPERTIES["MANUFACTURER"]
+    question = u32(CAPABILITY_PROPERTIES) + u32(first) + u32(1)
+    answer = connection.transmit(frame(TAG_NO_SESSIONS, Code.GetCapability, question))
+    if answer.startswith(u16(_TPM12_REPLY_TAG)):
+        reply = Tpm12(connection).capability(CAPABILITY_VERSION)
+        reply.take(2)
+        firmware = ".".join(map(str, reply.take(4)))
+        reply.take(3)  # specLevel, errataRev
+        return Chip("1.2", _text(reply.take(4)), firmware=firmware)
+    if not answer.startswith(u16(TAG_NO_SESSIONS)):
+        raise Error("what answered is not a TPM")
+    if code_of(answer) == _NOT_STARTED:
+        raise Error("the TPM has not been started; run `tpm2_startup -c` first")
+    values = Tpm2(connection).properties(first, len(PROPERTIES) + 1)
+    return Chip.from_properties({name: values.get(tag, 0) for name, tag in PROPERTIES.items()})
+
+
+def _text(letters: bytes) -> str:
+    return "".join(chr(letter) for letter in letters if 0x20 <= letter < 0x7F).strip()
