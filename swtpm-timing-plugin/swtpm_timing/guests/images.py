@@ -61,7 +61,7 @@ def build(layer: Layer | None = None, progress: Progress = quiet) -> Image:
     def make(folder: Path) -> None:
         playbooks = [ANSIBLE / "packages.yml"] if layer.packages else []
         playbooks += [layer.playbook] if layer.playbook else []
-        with _tree(base.folder, folder) as root:
+        with _tree(base.folder, folder, progress) as root:
             _provision(f"Provisioning {layer.name}", root, playbooks, layer.packages, progress)
         (folder / "root.tar").unlink()  # nothing is built over a layer
         for name in _SSH_FILES:
@@ -73,7 +73,7 @@ def build(layer: Layer | None = None, progress: Progress = quiet) -> Image:
 
 def _base(progress: Progress) -> Image:
     def make(folder: Path) -> None:
-        with _tree(_bootstrap(progress), folder) as root:
+        with _tree(_bootstrap(progress), folder, progress) as root:
             overlay = ["cp", "-rT", "--no-preserve=mode", f"{RECIPE}/root", str(root)]
             steps.run("Copying the guest's settings", overlay, quiet)
             configure = ["chroot", str(root), "sh", "-c", (RECIPE / "configure").read_text()]
@@ -109,7 +109,7 @@ def _bootstrap(progress: Progress) -> Path:
 
 
 @contextmanager
-def _tree(parent: Path, folder: Path) -> Iterator[Path]:
+def _tree(parent: Path, folder: Path, progress: Progress) -> Iterator[Path]:
     """Unpack the parent's files for the caller to change, then make an image of them."""
     _require_root()
     root, archive = folder / "root", folder / "root.tar"
@@ -117,12 +117,12 @@ def _tree(parent: Path, folder: Path) -> Iterator[Path]:
     tar: list[str | Path] = ["tar", "--numeric-owner", "--xattrs", "--xattrs-include=*", "-C", root]
     steps.run("Unpacking the image", [*tar, "-xf", parent / "root.tar"], quiet)
     yield root
-    steps.run("Packing the image", [*tar, "-cf", archive, "."], quiet)
+    steps.run("Packing the image", [*tar, "-cf", archive, "."], progress)
     (folder / "digest").write_text(cache.file_digest(archive))
     for name in ("vmlinuz", "initrd.img"):
         shutil.copyfile(root / name, folder / name)
     mkfs: list[str | Path] = ["mke2fs", "-q", "-t", "ext4", "-O", "^has_journal", "-d", root]
-    steps.run("Making the disk", [*mkfs, folder / "disk.raw", _DISK_SIZE], quiet)
+    steps.run("Making the disk", [*mkfs, folder / "disk.raw", _DISK_SIZE], progress)
     shutil.rmtree(root)
 
 
