@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from typing import Any
 
 from swtpm_timing.errors import InputError
 from swtpm_timing.faults import MAX_FAULTS, Fault
@@ -49,6 +50,12 @@ def compile_table(
         json.dumps(header, separators=(",", ":"))[1:-1],
     )
     return "\n".join([_FIRST_LINE, options_line, *prices, *map(_fault_line, faults), "end\n"])
+
+
+def header_of(table: str) -> dict[str, Any]:
+    """Return the settings that a table names. Raises ValueError for a damaged one."""
+    header: dict[str, Any] = json.loads("{" + table[table.index('"') :].partition("\n")[0] + "}")
+    return header
 
 
 def pricer(profile: Profile, options: Options) -> Pricer:

@@ -2,10 +2,13 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
+from swtpm_timing.faults import Fault
 from swtpm_timing.options import MODES, VARIANCES, Options
 
 _FLAGS = {
@@ -30,3 +33,19 @@ def timing_options(command: Callable[..., None]) -> Callable[..., None]:
         flag = click.option(f"--{name}", type=kind, default=default, show_default=True, help=text)
         decorated = flag(decorated)
     return decorated
+
+
+def given_options(options: Options) -> dict[str, Any]:
+    """Return those of the options that the user typed."""
+    source = click.get_current_context().get_parameter_source
+    return {k: v for k, v in asdict(options).items() if source(k) != ParameterSource.DEFAULT}
+
+
+fault_option = click.option(
+    "--fault",
+    "faults",
+    type=Fault.from_spec,
+    multiple=True,
+    metavar="SPEC",
+    help="COMMAND,stall_ms=N or COMMAND,answer=retry; add ,nth=N or ,probability=P.",
+)

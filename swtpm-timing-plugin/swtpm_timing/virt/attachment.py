@@ -1,29 +1,61 @@
 """Adds the timing element to a defined VM, and takes it away."""
 
+import os
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import libvirt
 
-from swtpm_timing.errors import InputError
-from swtpm_timing.virt import connection, layout, metadata
+from swtpm_timing.errors import Error, InputError
+from swtpm_timing.virt import connection, layout, metadata, status, tables
 from swtpm_timing.virt.metadata import Settings
 
 
 def attach(domain: libvirt.virDomain, settings: Settings) -> None:
     """Give the VM these settings from its next start, if the hook would accept them."""
-    _require_persistent(domain)
-    metadata.profile_for(connection.definition(domain), settings.profile)
-    timing = metadata.element(settings.profile, settings.options, settings.trace)
-    # libvirt puts the element into the namespace itself.
-    bare = ElementTree.Element("timing", timing.attrib)
-    _set(domain, metadata.NAMESPACE, ElementTree.tostring(bare, encoding="unicode"))
+    require_persistent(domain)
+    tables.compile_for(connection.definition(domain), settings)
+    _set(domain, metadata.NAMESPACE, _bare_xml(settings))
     for namespace in _namespaces(domain) - {metadata.NAMESPACE}:
         _set(domain, namespace, None)
 
 
+def attach_live(domain: libvirt.virDomain, settings: Settings) -> Settings:
+    """Change a timed, running VM from its next command on. Return the settings that it now has.
+
+    Its trace and its bus are those that it started with. Its running XML is changed too, so that
+    a save or a migration carries the change.
+    """
+    before = settings_of(domain, live=True)
+    assert before, "a live VM has settings"
+    if settings.trace and not before.trace:
+        raise InputError("a trace cannot begin while the VM runs: use `top`, or restart the VM")
+    settings = replace(
+        before, profile=settings.profile, options=settings.options, faults=settings.faults
+    )
+    compiled = tables.compile_for(connection.definition(domain, as_running=True), settings)
+    files = status.files_of(domain)
+    if not os.access(files.folder, os.W_OK):
+        raise Error(f"changing a running VM writes to {files.folder}: use sudo")
+    _set(domain, metadata.NAMESPACE, _bare_xml(settings), libvirt.VIR_DOMAIN_AFFECT_LIVE)
+    tables.publish(files.table, compiled)
+    return settings
+
+
+def settings_of(domain: libvirt.virDomain, *, live: bool) -> Settings | None:
+    """Return the settings of the VM's next start or, if `live`, of its timed run."""
+    settings = metadata.parse(connection.definition(domain, as_running=live))
+    if live and not (settings and status.of(domain).live):
+        raise InputError(
+            f"{domain.name()} is not running with a profile, and the plugin cannot join a running"
+            " swtpm: attach one without --live (`instant` costs nothing), then start the VM"
+        )
+    return settings
+
+
 def detach(domain: libvirt.virDomain) -> bool:
     """Give the VM a stock TPM from its next start. Return whether it had asked for another."""
-    _require_persistent(domain)
+    require_persistent(domain)
     namespaces = _namespaces(domain)
     for namespace in namespaces:
         _set(domain, namespace, None)
@@ -50,7 +82,7 @@ def hook_is_missing(domain: libvirt.virDomain) -> bool:
         return False
 
 
-def _require_persistent(domain: libvirt.virDomain) -> None:
+def require_persistent(domain: libvirt.virDomain) -> None:
     if not domain.isPersistent():
         raise InputError(
             f"{domain.name()} is transient, so it has no next start: "
@@ -62,6 +94,18 @@ def _namespaces(domain: libvirt.virDomain) -> set[str]:
     return set(map(metadata.namespace_of, metadata.candidates(connection.definition(domain))))
 
 
-def _set(domain: libvirt.virDomain, namespace: str, xml: str | None) -> None:
-    kind, scope = libvirt.VIR_DOMAIN_METADATA_ELEMENT, libvirt.VIR_DOMAIN_AFFECT_CONFIG
-    domain.setMetadata(kind, xml, metadata.PREFIX, namespace, scope)
+def _bare_xml(settings: Settings) -> str:
+    """libvirt puts the elements into the namespace itself."""
+    timing = settings.element()
+    for node in timing.iter():
+        node.tag = node.tag.rpartition("}")[2]
+    return ElementTree.tostring(timing, encoding="unicode")
+
+
+def _set(
+    domain: libvirt.virDomain,
+    namespace: str,
+    xml: str | None,
+    scope: int = libvirt.VIR_DOMAIN_AFFECT_CONFIG,
+) -> None:
+    domain.setMetadata(libvirt.VIR_DOMAIN_METADATA_ELEMENT, xml, metadata.PREFIX, namespace, scope)

@@ -11,9 +11,9 @@ import time
 from pathlib import Path
 from xml.etree import ElementTree
 
-from swtpm_timing import plugin, table
+from swtpm_timing import plugin
 from swtpm_timing.errors import Error
-from swtpm_timing.virt import layout, metadata
+from swtpm_timing.virt import layout, metadata, tables
 from swtpm_timing.virt.layout import VmFiles
 
 WRAPPER_UNUSED = "libvirtd started swtpm without the wrapper"
@@ -30,8 +30,7 @@ def run(operation: str, domain: ElementTree.Element) -> None:
     uuid = domain.findtext("uuid", "")
     files = VmFiles.system(uuid) if os.geteuid() == 0 else VmFiles.session(uuid)
     if operation == "prepare":
-        profile = metadata.profile_for(domain, settings.profile)
-        _prepare(files, table.compile_table(profile, settings.options), settings.trace)
+        _prepare(files, tables.compile_for(domain, settings), settings.trace)
     else:
         _verify(files)
 
@@ -43,13 +42,13 @@ def _prepare(files: VmFiles, compiled: str, trace: bool) -> None:
     layout.make_folder(files.folder)
     _create(files.pid, owner, 0o644)
     _create(files.status, owner, 0o644)
+    _create(files.recent, owner, 0o600)
     if trace:
         layout.make_folder(files.trace.parent)
         _set_aside(files.trace)
         _create(files.trace, owner, 0o600)
         files.traced.touch()
-    files.table.write_text(compiled, encoding="utf-8")
-    files.table.chmod(0o644)
+    tables.publish(files.table, compiled)
 
 
 def _try_loading(user: int) -> None:

@@ -6,7 +6,9 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -30,7 +32,7 @@ def install(progress: Callable[[str], None]) -> None:
     installation.place(_ROOT)
     _reload_apparmor()
     progress("Starting a small paused VM, to see that libvirtd uses them")
-    if not (unused := _probe()):
+    if not (unused := _probe_host()):
         return
 
     restart = _restart_command()
@@ -43,7 +45,7 @@ def install(progress: Callable[[str], None]) -> None:
         )
     progress(f"libvirtd ignores {unused} until it restarts, and runs no VM: {shlex.join(restart)}")
     _run(restart)
-    if unused := _probe():
+    if unused := _probe_host():
         raise Error(
             f"libvirtd ignores {unused} even after a restart: see that it may read {layout.HOOK}, "
             f"and that {layout.WRAPPER.parent} comes before the stock swtpm on its PATH"
@@ -96,14 +98,24 @@ def _list_vms(flags: int) -> dict[str, bool]:
         }
 
 
-def _probe() -> str | None:
+def _probe_host() -> str | None:
+    with connection.connect(_URI) as daemon:
+        return probe(daemon)
+
+
+def probe(daemon: libvirt.virConnect) -> str | None:
     """Start a timed VM, and return the part of the installation that libvirtd ignored, if any."""
     name = f"swtpm-timing-probe-{secrets.token_hex(4)}"
     timing = metadata.element("instant", Options(), trace=False)
-    with diskless.definition(name, "2.0", timing) as probe, connection.connect(_URI) as daemon:
+    # A session keeps its state elsewhere, and swtpm_setup then makes the TPM.
+    with ExitStack() as stack:
+        root = connection.root_of(daemon) or _ROOT
+        if connection.is_session(daemon):
+            root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        xml = stack.enter_context(diskless.definition(name, "2.0", timing, root))
         try:
             flags = libvirt.VIR_DOMAIN_START_PAUSED | libvirt.VIR_DOMAIN_START_AUTODESTROY
-            domain = daemon.createXML(ElementTree.tostring(probe, encoding="unicode"), flags)
+            domain = daemon.createXML(ElementTree.tostring(xml, encoding="unicode"), flags)
         except libvirt.libvirtError as error:
             if hook.WRAPPER_UNUSED in str(error):
                 return "the wrapper"

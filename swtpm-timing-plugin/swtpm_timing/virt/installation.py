@@ -74,6 +74,17 @@ def remove(root: Path) -> bool:
     return installed
 
 
+def apparmor_files_without_rules(root: Path) -> list[Path]:
+    """Return the places where libvirt's AppArmor profiles look for our rules, and find none."""
+    used = [name for name in _APPARMOR_FILES if layout.under(root, APPARMOR / name).exists()]
+    files = {
+        APPARMOR / "local" / name: layout.under(root, APPARMOR / "local" / name) for name in used
+    }
+    return [
+        path for path, file in files.items() if not (file.exists() and _BEGIN in file.read_bytes())
+    ]
+
+
 def _is_foreign(script: Path) -> bool:
     return script.exists() and not layout.is_ours(script)
 

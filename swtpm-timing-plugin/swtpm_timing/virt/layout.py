@@ -61,6 +61,11 @@ class VmFiles:
         """Empty until the plugin has taken hold."""
         return self.folder / "status"
 
+    @property
+    def recent(self) -> Path:
+        """The latest commands, for `top`."""
+        return self.folder / "recent"
+
 
 def stock_swtpm() -> str:
     """Return the program that the wrapper stands in front of."""

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from swtpm_timing import profiles
+from swtpm_timing import profiles, table
 from swtpm_timing.errors import InputError, suggestion
-from swtpm_timing.options import Options
+from swtpm_timing.faults import Fault
+from swtpm_timing.options import Options, typed
 
 NAMESPACE = "urn:swtpm-timing:1"
 PREFIX = "tpm"
@@ -16,7 +17,12 @@ PREFIX = "tpm"
 NAMESPACES_PATTERN = "(tpm|tmp).?tim"
 
 _TAG = f"{{{NAMESPACE}}}timing"
-_ATTRIBUTES = ("profile", *(option.name for option in dataclasses.fields(Options)), "trace")
+_FAULT_TAG = f"{{{NAMESPACE}}}fault"
+_OPTIONS = tuple(option.name for option in dataclasses.fields(Options))
+_NUMBERS = {"bus_ms": float, "trace_mib": int}
+_ATTRIBUTES = ("profile", *_OPTIONS, "trace", *_NUMBERS)
+_MAX_BUS_MS = 1000
+_MAX_TRACE_MIB = 1 << 30
 _SWITCH = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
 
 ElementTree.register_namespace(PREFIX, NAMESPACE)
@@ -29,17 +35,31 @@ class Settings:
     profile: str
     options: Options = field(default_factory=Options)
     trace: bool = False
+    faults: tuple[Fault, ...] = ()
+    bus_ms: float | None = None
+    trace_mib: int = table.TRACE_MIB
+
+    def __post_init__(self) -> None:
+        if not 0 <= (self.bus_ms or 0) <= _MAX_BUS_MS:
+            raise InputError(f"bus_ms must be from 0 to {_MAX_BUS_MS}, not {self.bus_ms}")
+        if not 1 <= self.trace_mib <= _MAX_TRACE_MIB:
+            raise InputError(f"trace_mib must be from 1 to {_MAX_TRACE_MIB}, not {self.trace_mib}")
+
+    def element(self) -> Element:
+        """Return the element for a domain's `<metadata>`, without attributes that are default."""
+        timing = Element(_TAG, profile=self.profile)
+        for owner, names in ((self.options, _OPTIONS), (self, _NUMBERS)):
+            for name in names:
+                if getattr(owner, name) != getattr(type(owner), name):
+                    timing.set(name, str(getattr(owner, name)))
+        if self.trace:
+            timing.set("trace", "yes")
+        timing.extend(Element(_FAULT_TAG, fault.attributes) for fault in self.faults)
+        return timing
 
 
 def element(profile: str, options: Options, trace: bool) -> Element:
-    """Return the element for a domain's `<metadata>`, without the attributes that are default."""
-    attributes = {"profile": profile}
-    for name, value in dataclasses.asdict(options).items():
-        if value != getattr(Options, name):
-            attributes[name] = str(value)
-    if trace:
-        attributes["trace"] = "yes"
-    return Element(_TAG, attributes)
+    return Settings(profile, options, trace).element()
 
 
 def candidates(domain: Element) -> list[Element]:
@@ -71,30 +91,42 @@ def parse(domain: Element) -> Settings | None:
         raise InputError(f"unknown metadata element <{_name(timing)}>: it must be <timing>")
     if timing not in domain.findall("metadata/*"):
         raise InputError("<timing> is inside another element: put it directly in <metadata>")
-    if len(timing):
-        raise InputError(f"<timing> has the unknown child <{_name(timing[0])}>: remove it")
     if (timing.text or "").strip():
         raise InputError('<timing> holds text: give settings as attributes, as in profile="NAME"')
-    if len(found) > 1:
-        raise InputError(f"the metadata has {len(found)} timing elements: keep one")
-    return _settings(timing.attrib)
+    if others := set(found) - set(timing.iter()):
+        raise InputError(f"the metadata has {len(others) + 1} timing elements: keep one")
+    return _settings(timing.attrib, tuple(map(_fault, timing)))
+
+
+def tpm_version(domain: Element) -> str | None:
+    """Return the version of a domain's emulated TPM, if it has one."""
+    backend = domain.find("devices/tpm/backend[@type='emulator']")
+    return None if backend is None else backend.get("version", "2.0")
 
 
 def profile_for(domain: Element, name: str) -> profiles.Profile:
     """Return the named profile, if this domain has a TPM that it can time."""
-    backend = domain.find("devices/tpm/backend[@type='emulator']")
     profile = profiles.find(name)
-    if backend is None:
+    if (version := tpm_version(domain)) is None:
         version = profile.tpm_version or "2.0"
         raise InputError(
             f"the VM has no emulated TPM for the profile {name} to time: add "
             f"<tpm><backend type='emulator' version='{version}'/></tpm> to its devices"
         )
-    profile.require_version(backend.get("version", "2.0"))
+    profile.require_version(version)
     return profile
 
 
-def _settings(attributes: dict[str, str]) -> Settings:
+def _fault(child: Element) -> Fault:
+    """A child without a prefix counts too: that is how people type it."""
+    if child.tag not in (_FAULT_TAG, "fault"):
+        raise InputError(f"<timing> has the unknown child <{_name(child)}>: remove it")
+    if len(child) or (child.text or "").strip():
+        raise InputError('<fault> holds more than attributes: write it as <fault command="..."/>')
+    return Fault.parse(child.attrib)
+
+
+def _settings(attributes: dict[str, str], faults: tuple[Fault, ...]) -> Settings:
     for name in attributes:
         if name not in _ATTRIBUTES:
             hint = suggestion(name.lower(), _ATTRIBUTES) or f" (it takes {', '.join(_ATTRIBUTES)})"
@@ -108,8 +140,11 @@ def _settings(attributes: dict[str, str]) -> Settings:
         raise InputError(
             f"trace must be yes or no, not {trace!r}: `swtpm-timing status` shows where it goes"
         )
+    numbers = {name: texts.pop(name) for name in _NUMBERS if name in texts}
     options = Options.parse({name: text.lower() for name, text in texts.items()})
-    return Settings(profile, options, _SWITCH[trace.lower()])
+    return Settings(
+        profile, options, _SWITCH[trace.lower()], faults, **typed(numbers, _NUMBERS, "")
+    )
 
 
 def _name(node: Element) -> str:

@@ -1,8 +1,12 @@
+from dataclasses import replace
+
 import click
 
 from swtpm_timing.cli.connect_option import connect_option
 from swtpm_timing.cli.output import warn
-from swtpm_timing.cli.timing_options import timing_options
+from swtpm_timing.cli.timing_options import fault_option, given_options, timing_options
+from swtpm_timing.errors import InputError
+from swtpm_timing.faults import Fault
 from swtpm_timing.options import Options
 from swtpm_timing.virt import attachment
 from swtpm_timing.virt.connection import connect, find_domain
@@ -12,14 +16,49 @@ from swtpm_timing.virt.metadata import Settings
 @click.command()
 @connect_option
 @click.argument("vm")
-@click.option("--profile", required=True, metavar="NAME", help="The chip; see `profiles list`.")
+@click.option("--profile", metavar="NAME", help="The chip; see `profiles list`.")
 @timing_options
+@fault_option
 @click.option("--trace", is_flag=True, help="Record each command; `status` shows where.")
-def command(uri: str | None, vm: str, profile: str, options: Options, trace: bool) -> None:
-    """Give a VM's TPM the timing of a chip, from its next start."""
+@click.option("--live", is_flag=True, help="Change a timed, running VM from its next command on.")
+@click.option("--config", is_flag=True, help="With --live: change its next start too.")
+def command(
+    uri: str | None,
+    vm: str,
+    profile: str | None,
+    options: Options,
+    faults: tuple[Fault, ...],
+    trace: bool,
+    live: bool,
+    config: bool,
+) -> None:
+    """Give a VM's TPM the timing of a chip, from its next start or at once.
+
+    With --profile, what you leave out returns to its default. Without it, that stays as it is.
+    """
     with connect(uri) as connection:
         domain = find_domain(connection, vm)
-        attachment.attach(domain, Settings(profile, options, trace))
-        click.echo(f"{domain.name()} runs with {profile} {attachment.takes_effect(domain)}.")
+        before = None if profile and not live else attachment.settings_of(domain, live=live)
+        if profile:
+            settings = Settings(profile, options, trace, faults)
+        elif before:
+            settings = replace(
+                before,
+                options=replace(before.options, **given_options(options)),
+                trace=trace or before.trace,
+                faults=faults or before.faults,
+            )
+        else:
+            raise InputError(f"{domain.name()} has no profile yet: name one with --profile")
+
+        if config or not live:
+            attachment.require_persistent(domain)
+        if live:
+            settings = attachment.attach_live(domain, settings)
+            click.echo(f"{domain.name()} runs with {settings.profile} from its next command on.")
+        if config or not live:
+            attachment.attach(domain, settings)
+            when = "after its next start too" if live else attachment.takes_effect(domain)
+            click.echo(f"{domain.name()} runs with {settings.profile} {when}.")
         if attachment.hook_is_missing(domain):
             warn("nothing on this host acts on that yet: run `swtpm-timing libvirt install`")

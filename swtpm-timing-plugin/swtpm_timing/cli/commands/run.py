@@ -4,7 +4,7 @@ from pathlib import Path
 import click
 
 from swtpm_timing import plugin, profiles, table
-from swtpm_timing.cli.timing_options import timing_options
+from swtpm_timing.cli.timing_options import fault_option, timing_options
 from swtpm_timing.errors import InputError
 from swtpm_timing.faults import Fault
 from swtpm_timing.options import Options
@@ -26,14 +26,7 @@ from swtpm_timing.virt.layout import past_wrapper
     show_default=True,
     help="End the trace at this size.",
 )
-@click.option(
-    "--fault",
-    "faults",
-    type=Fault.from_spec,
-    multiple=True,
-    metavar="SPEC",
-    help="COMMAND,stall_ms=N or COMMAND,answer=retry; add ,nth=N or ,probability=P.",
-)
+@fault_option
 @click.argument("swtpm", nargs=-1, required=True, metavar="-- swtpm socket ...")
 def command(
     profile: str,

@@ -5,8 +5,11 @@ import click
 from swtpm_timing.cli.connect_option import connect_option
 from swtpm_timing.cli.output import json_option, print_json, print_table
 from swtpm_timing.errors import Error
-from swtpm_timing.virt import metadata, status
+from swtpm_timing.faults import Fault
+from swtpm_timing.options import Options
+from swtpm_timing.virt import status
 from swtpm_timing.virt.connection import connect, find_domain
+from swtpm_timing.virt.metadata import Settings
 
 _HEADERS = ("VM", "state", "next start", "live profile", "commands", "charged ms", "late", "trace")
 
@@ -36,10 +39,18 @@ def _as_json(one: status.Status) -> dict[str, object]:
 
 
 def _as_row(one: status.Status) -> list[object]:
-    asked = None
+    asked = running = None
     if wish := one.configured:
-        attributes = metadata.element(wish.profile, wish.options, wish.trace).attrib
-        asked = " ".join([attributes.pop("profile"), *map("=".join, attributes.items())])
-    live = one.counters
-    figures = [live.profile, live.commands, live.charged_ms, live.late] if live else [None] * 4
-    return [one.name, "running" if one.running else "shut off", asked, *figures, one.trace]
+        asked = _words(wish)
+    if live := one.counters:
+        faults = tuple(map(Fault.from_spec, live.faults))
+        running = _words(Settings(live.profile, Options(**live.options), faults=faults))
+        running += " (changes at its next command)" if one.pending else ""
+    figures = [live.commands, live.charged_ms, live.late] if live else [None] * 3
+    return [one.name, "running" if one.running else "shut off", asked, running, *figures, one.trace]
+
+
+def _words(settings: Settings) -> str:
+    attributes = settings.element().attrib
+    words = [attributes.pop("profile"), *map("=".join, attributes.items())]
+    return " ".join([*words, *(f"fault={fault}" for fault in settings.faults)])

@@ -1,13 +1,11 @@
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from swtpm_timing import profiles, table, traces
 from swtpm_timing.cli.output import json_option, print_json, print_table, warn
-from swtpm_timing.cli.timing_options import timing_options
+from swtpm_timing.cli.timing_options import given_options, timing_options
 from swtpm_timing.errors import InputError
 from swtpm_timing.options import Options
 from swtpm_timing.outfile import replacing
@@ -37,7 +35,7 @@ def command(
     The profile and each option that you leave out are the trace's own.
     """
     trace = traces.read(file)
-    options = replace(trace.options, **_given(options))
+    options = replace(trace.options, **given_options(options))
     chips = _chips(trace, names, everything)
     if output:
         if len(chips) != 1 or (output.exists() and output.samefile(file)):
@@ -62,11 +60,6 @@ def command(
             for chip, summary in summaries
         ],
     )
-
-
-def _given(options: Options) -> dict[str, Any]:
-    source = click.get_current_context().get_parameter_source
-    return {k: v for k, v in asdict(options).items() if source(k) != ParameterSource.DEFAULT}
 
 
 def _chips(trace: traces.Trace, names: tuple[str, ...], everything: bool) -> list[Profile]:

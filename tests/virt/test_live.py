@@ -1,0 +1,117 @@
+"""Faults in XML, changes to a running VM, `top` and `doctor`. The firmware sends the commands."""
+
+import json
+import subprocess
+
+import pytest
+
+from fixtures.tpms import cli
+from fixtures.virsh import eventually, succeed, swtpm_timing, timing, virsh
+from swtpm_timing import traces
+from swtpm_timing.virt import layout
+from swtpm_timing.virt.lab import temporary_lab
+
+pytestmark = pytest.mark.vm
+
+
+def status_of(lab, vm, exit_status=0):
+    return json.loads(cli("status", "-c", lab.uri, vm, "--json", status=exit_status).stdout)[0]
+
+
+def commands_of(lab, vm):
+    return list(traces.read(layout.VmFiles.system(vm, lab.root).trace))
+
+
+def test_attach_live_changes_the_next_command_and_top_shows_it(lab, define):
+    vm = define(timing('profile="instant" trace="yes" seed="3"'), tpm="2.0")
+    succeed(virsh(lab, "start", vm, "--paused"))
+    fault = "TPM2_SelfTest,stall_ms=20,nth=1"
+    attach = ["attach", "-c", lab.uri, vm, "--live"]
+    cli(*attach, "--profile", "infineon-slb9670", "--fault", fault, "--variance", "mean")
+    cli(*attach, "--scale", "0.5")
+    before = status_of(lab, vm)
+    assert (before["counters"]["profile"], before["pending"]) == ("instant", True)
+
+    top = swtpm_timing("top", "-c", lab.uri, vm, "--json")
+    with subprocess.Popen(top, stdout=subprocess.PIPE) as watching:
+        try:
+            succeed(virsh(lab, "resume", vm))
+            seen = next(line for line in map(json.loads, watching.stdout) if "fault" in line)
+        finally:
+            watching.terminate()
+    assert (seen["command"], seen["stall_ms"]) == ("TPM2_SelfTest", 20)
+    assert "fault: stall" in cli("top", "-c", lab.uri, "--once").stdout
+
+    after = status_of(lab, vm)
+    live = after["counters"]
+    assert (live["profile"], live["faults"], live["faulted"]) == ("infineon-slb9670", [fault], 1)
+    assert live["options"] == {"seed": 0, "scale": 0.5, "mode": "delay", "variance": "mean"}
+    assert (after["pending"], after["configured"]["profile"]) == (False, "instant")
+    changed = next(record for record in commands_of(lab, vm) if record.changed)
+    assert (changed.changed["digest"], changed.charged_ms > 1) == (live["digest"], True)
+
+
+def test_a_fault_in_the_xml_strikes(lab, define):
+    element = timing('profile="instant" trace="yes"')
+    element.append(element.makeelement("fault", {"command": "TPM_Startup", "answer": "retry"}))
+    vm = define(element)
+    succeed(virsh(lab, "start", vm))
+    [startup, *_] = eventually(lambda: [r for r in commands_of(lab, vm) if r.fault])
+    assert (startup.command, startup.rc) == ("TPM_Startup", 0x800)
+
+
+def test_what_cannot_change_live_is_refused_and_changes_nothing(lab, define):
+    untimed, timed = define(), define(timing('profile="infineon-1.2"'))
+    for vm in (untimed, timed):
+        succeed(virsh(lab, "start", vm, "--paused"))
+    for vm, flags, cause in [
+        (untimed, "--profile instant", "is not running with a profile"),
+        (timed, "--profile infineon-slb9670", "is for TPM 2.0"),
+        (timed, "--fault TPM2_Sign,answer=retry", "a TPM 1.2 has no such command"),
+        (timed, "--trace", "a trace cannot begin"),
+    ]:
+        assert cause in cli("attach", "-c", lab.uri, vm, "--live", *flags.split(), status=2).stderr
+    assert status_of(lab, timed)["pending"] is False
+
+    by_hand = ["--live", "--key", "tpm", "--set", '<timing profile="atmel-1.2"/>']
+    succeed(virsh(lab, "metadata", timed, "urn:swtpm-timing:1", *by_hand))
+    assert "attach --live" in status_of(lab, timed, exit_status=1)["problem"]
+
+
+def test_doctor_finds_each_way_to_be_inert():
+    with temporary_lab() as lab:
+
+        def problems():
+            done = subprocess.run(
+                swtpm_timing("doctor", "-c", lab.uri, "--json"), capture_output=True, check=False
+            )
+            found = {f["subject"]: f["problem"] for f in json.loads(done.stdout) if f["problem"]}
+            assert done.returncode == bool(found)
+            return found
+
+        hook, wrapper, library = (
+            layout.under(lab.root, path) for path in (layout.HOOK, layout.WRAPPER, layout.LIBRARY)
+        )
+        assert problems() == {}
+
+        originals = {file: file.read_bytes() for file in (hook, wrapper, library)}
+        hook.chmod(0o644)
+        wrapper.write_text("#!/bin/sh\n")
+        library.write_bytes(b"old")
+        found = problems()
+        assert "not readable and executable" in found["hook"]
+        assert "is not swtpm-timing's" in found["wrapper"]
+        assert "another release" in found["plugin"]
+
+        for file, name in ((hook, "the hook"), (wrapper, "the wrapper")):
+            file.unlink()
+            assert "is missing" in problems()[name.split()[1]]
+            lab.restart_libvirtd()
+            for each, content in originals.items():
+                each.write_bytes(content)
+                each.chmod(0o755)
+            assert f"ignores {name}: restart libvirtd" in problems()["a timed test VM"]
+
+        lab.restart_libvirtd()
+        hook.write_bytes(originals[hook].replace(b"swtpm_timing.virt", b"gone.virt"))
+        assert "the package is broken or gone" in problems()["a timed test VM"]
