@@ -106,7 +106,10 @@ def test_doctor_finds_each_way_to_be_inert():
         for file, name in ((hook, "the hook"), (wrapper, "the wrapper")):
             file.unlink()
             assert "is missing" in problems()[name.split()[1]]
+            if file == hook:
+                hook.parent.rmdir()  # libvirtd remembers only whether there is such a folder
             lab.restart_libvirtd()
+            hook.parent.mkdir(exist_ok=True)
             for each, content in originals.items():
                 each.write_bytes(content)
                 each.chmod(0o755)

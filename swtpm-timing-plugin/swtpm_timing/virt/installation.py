@@ -76,13 +76,13 @@ def remove(root: Path) -> bool:
 
 def apparmor_files_without_rules(root: Path) -> list[Path]:
     """Return the places where libvirt's AppArmor profiles look for our rules, and find none."""
-    used = [name for name in _APPARMOR_FILES if layout.under(root, APPARMOR / name).exists()]
-    files = {
-        APPARMOR / "local" / name: layout.under(root, APPARMOR / "local" / name) for name in used
-    }
-    return [
-        path for path, file in files.items() if not (file.exists() and _BEGIN in file.read_bytes())
-    ]
+    lacking = []
+    for name in _APPARMOR_FILES:
+        local = layout.under(root, APPARMOR / "local" / name)
+        has_rules = local.exists() and _BEGIN in local.read_bytes()
+        if layout.under(root, APPARMOR / name).exists() and not has_rules:
+            lacking.append(APPARMOR / "local" / name)
+    return lacking
 
 
 def _is_foreign(script: Path) -> bool:
