@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from fixtures.tpms import cli
-from fixtures.virsh import eventually, succeed, swtpm_timing, timing, virsh
+from fixtures.virsh import eventually, run, succeed, swtpm_timing, timing, virsh
 from swtpm_timing import traces
 from swtpm_timing.virt import layout
 from swtpm_timing.virt.lab import temporary_lab
@@ -95,6 +95,12 @@ def test_doctor_finds_each_way_to_be_inert():
         assert problems() == {}
 
         originals = {file: file.read_bytes() for file in (hook, wrapper, library)}
+
+        def restore():
+            for file, content in originals.items():
+                file.write_bytes(content)
+                file.chmod(0o755)
+
         hook.chmod(0o644)
         wrapper.write_text("#!/bin/sh\n")
         library.write_bytes(b"old")
@@ -102,19 +108,17 @@ def test_doctor_finds_each_way_to_be_inert():
         assert "not readable and executable" in found["hook"]
         assert "is not swtpm-timing's" in found["wrapper"]
         assert "another release" in found["plugin"]
+        restore()
 
-        for file, name in ((hook, "the hook"), (wrapper, "the wrapper")):
-            file.unlink()
-            assert "is missing" in problems()[name.split()[1]]
-            if file == hook:
-                hook.parent.rmdir()  # libvirtd remembers only whether there is such a folder
-            lab.restart_libvirtd()
-            hook.parent.mkdir(exist_ok=True)
-            for each, content in originals.items():
-                each.write_bytes(content)
-                each.chmod(0o755)
-            assert f"ignores {name}: restart libvirtd" in problems()["a timed test VM"]
+        hook.unlink()
+        assert "is missing" in problems()["hook"]
+        succeed(run(*lab.inside("umount", layout.WRAPPER)))
+        lab.restart_libvirtd()
+        restore()
+        assert "ignores the hook: restart libvirtd" in problems()["a timed test VM"]
 
         lab.restart_libvirtd()
+        assert "ignores the wrapper: restart libvirtd" in problems()["a timed test VM"]
+
         hook.write_bytes(originals[hook].replace(b"swtpm_timing.virt", b"gone.virt"))
         assert "the package is broken or gone" in problems()["a timed test VM"]
