@@ -1,0 +1,6 @@
+---
+- name: Install a web server that attests to what it serves
+  hosts: all
+  gather_facts: false
+  roles:
+    - attested_nginx

@@ -1,0 +1,80 @@
+import subprocess
+from collections import Counter
+
+import pytest
+
+from swtpm_timing import traces
+from swtpm_timing.guests import images, playbooks
+from swtpm_timing.options import Options
+from swtpm_timing.scenarios import definition
+
+pytestmark = pytest.mark.vm
+
+SESSIONS, CLIENTS = 2, 3
+REFUSALS = {
+    "replay": "the quote is a replay",
+    "relay": "the quote is bound to another TLS connection",
+    "disguised-relay": "the quote is not fresh",
+    "uncertified-aik": "the AIK certificate is not from the privacy CA",
+    "changed-content": "PCR 23 differs from its known-good value",
+}
+
+
+@pytest.fixture(
+    scope="module", params=["infineon-1.2", "infineon-slb9670-7.85"], ids=["1.2", "2.0"]
+)
+def runs(request, run_scenario, tmp_path_factory):
+    """Two runs at different paces, each with its trace."""
+
+    def run(mode):
+        folder = tmp_path_factory.mktemp("ssl")
+        parameters = {"sessions": SESSIONS, "clients": CLIENTS}
+        options = Options(seed=7, scale=0.2, mode=mode)
+        result = run_scenario(
+            "ssl-attestation", request.param, None, parameters, options, keep=folder
+        )
+        return result, list(traces.read(folder / "guest.trace.jsonl"))
+
+    return run("delay"), run("account")
+
+
+def commands(phase):
+    return Counter({row.command.split("_", 1)[1]: row.count for row in phase.tpm.commands})
+
+
+def test_each_attack_is_refused_for_its_own_reason(runs):
+    result, _ = runs[0]
+    attacks = {phase.name: phase.refusal for phase in result.phases if phase.kind == "attack"}
+    assert attacks == REFUSALS
+
+
+def test_each_session_takes_one_quote_and_a_plain_one_none(runs):
+    result, _ = runs[0]
+    assert not commands(result.phase("plain-sessions")) + commands(result.phase("plain-queue"))
+    enrol = commands(result.phase("enrol"))
+    assert enrol["ActivateIdentity"] + enrol["ActivateCredential"] == 1
+    assert commands(result.phase("sessions"))["Quote"] == SESSIONS
+    assert commands(result.phase("queue"))["Quote"] == SESSIONS * CLIENTS
+
+
+def test_the_tpm_bounds_the_handshake_and_the_throughput(runs):
+    result, records = runs[0]
+    quote_ms = min(one.charged_ms for one in records if one.command.endswith("_Quote"))
+    assert result.metrics["attested_handshake_ms"] > quote_ms > 0
+    assert 0 < result.metrics["attested_queue_sessions_per_s"] < 1000 / quote_ms
+
+
+def test_the_pace_changes_no_command_and_no_charge(runs):
+    first, second = (
+        [(one.command, one.rc, one.ops, one.charged_ms) for one in records] for _, records in runs
+    )
+    assert first == second
+    assert runs[0][0].tpm.charged_ms == runs[1][0].tpm.charged_ms > 0
+
+
+def test_the_role_changes_nothing_on_a_second_run(tmp_path):
+    layer = definition.find("ssl-attestation").layer()
+    unpack = ["/usr/sbin/debugfs", "-R", "rdump / .", images.build(layer).folder / "disk.raw"]
+    subprocess.run(unpack, cwd=tmp_path, check=True, capture_output=True)
+    tree = {"ansible_connection": "tree", "ansible_host": str(tmp_path)}
+    assert playbooks.play([layer.playbook], tree) == 0
