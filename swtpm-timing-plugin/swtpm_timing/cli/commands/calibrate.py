@@ -1,3 +1,4 @@
+import os
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, astuple
@@ -87,6 +88,8 @@ def command(
     ):
         chip = identify(connection)
         progress(f"Found {chip}")
+        if os.getloadavg()[0] > (os.cpu_count() or 1):
+            warn("this machine is busy, which can add a millisecond or more to each time")
         secrets = Secrets()
         if chip.tpm_version == "1.2":
             if nv:
