@@ -50,6 +50,7 @@ def test_a_file_from_windows_reads_as_a_clean_one(load):
         (HEAD + 'name = "../x"', "cannot be a name"),
         (HEAD + "[guests.a]\nmemory = 512", "unknown key guests.a.memory"),
         (HEAD + "[guests.a]\nmemory_mib = 16", "guests.a.memory_mib must be at least"),
+        (HEAD + '[guests.a]\nboot_loader = "/a"\nprepare = "b"', "boot_loader rules out"),
         (HEAD + '[guests."a;b"]', "cannot be a name"),
         (HEAD + "[parameters]\nn = 3", "parameters.n must be a table"),
         (HEAD + "[parameters.n]", "parameters.n.default is missing"),
