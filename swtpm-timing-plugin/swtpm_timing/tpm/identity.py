@@ -86,4 +86,4 @@ def identify(connection: Connection) -> Chip:
 
 
 def _text(letters: bytes) -> str:
-    return "".join(chr(letter) for letter in letters if 0x20 <= letter < 0x7F).strip()
+    return " ".join("".join(chr(letter) for letter in letters if 0x20 <= letter < 0x7F).split())
