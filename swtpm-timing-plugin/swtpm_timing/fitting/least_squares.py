@@ -35,16 +35,20 @@ _OAEP_SLACK = 20
 # Most untimed commands rest on these two: what an empty command costs, and wrapping an object.
 _ANCHORS = (("TPM2_GetRandom", ""), ("TPM2_Create", "keyedhash"))
 _ANCHOR_SLACK = 0.1
+# A command that fails gets no correction, so the costs alone must give its time.
+_FAILURE_SLACK = 0.01
 
 _LEAST_MS = 1e-4
 _SPARE_ROWS = 3
+_CLOSE_MISFIT = 0.05
+_LEAST_MISFIT = 0.002
 
 HMAC_PER_COMMAND = 0.6
 """An HMAC against an empty command: the median of TPMScan's firmware versions."""
 
 # An op, the op it is tied to, their expected ratio, and by what factor that may well be off.
 _TIES = (
-    ("in_byte", "command", 1 / 1000, 10),
+    ("in_byte", "command", 1 / 1000, 3),
     ("out_byte", "in_byte", 1, 2),
     ("sha256_block", "in_byte", 16, 3),
     ("sha1_block", "sha256_block", 1, 1.3),
@@ -85,10 +89,11 @@ def solve(groups: Sequence[Sequence[Observation]], merged: Merged) -> dict[str, 
 
     logs = refined(np.log([_first_guess(op, rows) for op in ops]), 1)
     if len(rows) >= len(ops) + _SPARE_ROWS:
-        # Times that follow their work more closely than expected leave less to the ties.
-        misfit = np.linalg.norm(counts @ _costs(logs) - times) / math.sqrt(len(rows) - len(ops))
-        if misfit < 1 / 2:
-            logs = refined(logs, 1 / max(float(misfit), 0.05))
+        # Times that follow their work far more closely than expected leave less to the ties.
+        free_misfit = np.linalg.norm(counts @ np.linalg.lstsq(counts, times, rcond=None)[0] - times)
+        misfit = float(free_misfit) / math.sqrt(len(rows) - len(ops))
+        if misfit < _CLOSE_MISFIT:
+            logs = refined(logs, 1 / max(misfit, _LEAST_MISFIT))
     return dict(zip(ops, _costs(logs).tolist(), strict=True))
 
 
@@ -125,6 +130,8 @@ def _kind(observation: Observation) -> tuple[str, frozenset[str]]:
 
 
 def _slack(observation: Observation) -> float:
+    if observation.work.rc:
+        return _FAILURE_SLACK
     if observation.work.variant.endswith(":oaep"):
         return _OAEP_SLACK
     return _ANCHOR_SLACK if observation.key in _ANCHORS else 1

@@ -13,7 +13,7 @@ from swtpm_timing.fitting.figures import rounded
 from swtpm_timing.fitting.fitter import fit
 from swtpm_timing.fitting.observations import Observation, combined
 from swtpm_timing.pricing import Work
-from swtpm_timing.profiles import CommandTime, Figure, Profile, toml_writer
+from swtpm_timing.profiles import CommandTime, Figure, Profile, store, toml_writer
 from swtpm_timing.tpm.workloads import CATALOGUE, Test, metered
 
 _COMMENT = "Made by `swtpm-timing profiles regenerate`. To change a figure, extend this profile."
@@ -34,10 +34,15 @@ class Row:
 
     test: Test
     beside: tuple[Test, ...]
-    machine: str
+    run: str
     samples: int | None
     mean_ms: float
     quantiles_ms: Mapping[float, float]
+
+    @property
+    def computer(self) -> str:
+        """Runs on one make and model of computer share their letter."""
+        return self.run[0]
 
 
 @dataclass(frozen=True)
@@ -58,8 +63,12 @@ class Chip:
     pooled_keys_ms: Sequence[float] = ()
 
     @property
-    def machines(self) -> list[str]:
-        return sorted({row.machine for row in self.rows})
+    def run_count(self) -> int:
+        return len({row.run for row in self.rows})
+
+    def shipped(self) -> Profile:
+        """Return the profile as installed, even if an administrator's has taken its name."""
+        return store.load(store.SHIPPED / f"{self.name}.toml")
 
 
 @dataclass(frozen=True)
@@ -150,7 +159,7 @@ def _rows(path: Path) -> Iterator[Row]:
             yield Row(
                 first,
                 tuple(beside),
-                row["machine"],
+                row["run"],
                 int(row["samples"]) if row["samples"] else None,
                 float(row["mean_ms"]),
                 dict(zip(percents, times, strict=True)),
@@ -158,10 +167,10 @@ def _rows(path: Path) -> Iterator[Row]:
 
 
 def _description(chip: Chip) -> str:
-    tests, machines = len({row.test for row in chip.rows}), len(chip.machines)
+    tests = len({row.test for row in chip.rows})
     return (
-        f"{chip.vendor} {chip.model}, firmware {chip.firmware}: {tests} tests on"
-        f" {'one machine' if machines == 1 else f'{machines} kinds of machine'}"
+        f"{chip.vendor} {chip.model}, firmware {chip.firmware}: {tests} tests,"
+        f" {'one run' if chip.run_count == 1 else f'{chip.run_count} runs'}"
         + (f"; the rest from {chip.sibling}" if chip.sibling else "")
     )
 

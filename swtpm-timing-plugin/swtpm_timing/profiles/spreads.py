@@ -1,5 +1,6 @@
 """Turns a figure's variation into the quantile function that the plugin draws from."""
 
+import functools
 import itertools
 import math
 
@@ -16,6 +17,7 @@ MEAN_CANDIDATES = MEDIAN_CANDIDATES / math.log(2)
 
 # The slowest sample keeps at least this share of the last interval: 1 in 1,000 after a p99.
 _LEAST_TAIL = 0.1
+_MEAN_TOLERANCE = 0.002
 
 
 def points(figure: Figure) -> Points:
@@ -24,11 +26,11 @@ def points(figure: Figure) -> Points:
         return _prime_search()
     if not figure.quantiles_ms or not figure.time_ms:
         return []
-    return _with_true_mean(
-        [(percent / 100, ms / figure.time_ms) for percent, ms in figure.quantiles_ms.items()]
-    )
+    line = [(percent / 100, ms / figure.time_ms) for percent, ms in figure.quantiles_ms.items()]
+    return _with_true_mean(_with_rare_maximum(line))
 
 
+@functools.cache
 def _prime_search() -> Points:
     """Each candidate is prime with one probability, so their number is geometric."""
     return [
@@ -40,15 +42,33 @@ def _prime_search() -> Points:
     ] + [(1.0, round(WORST_CANDIDATES / MEAN_CANDIDATES, 9))]
 
 
-def _with_true_mean(line: Points) -> Points:
+def _mean(line: Points) -> float:
+    return sum((p2 - p1) * (r1 + r2) / 2 for (p1, r1), (p2, r2) in itertools.pairwise(line))
+
+
+def _with_rare_maximum(line: Points) -> Points:
     """Bend the last interval until the mean is the measured one, or as near as it can be.
 
     A maximum is often one outlier, and a straight line up to it would make it many.
     """
-    mean = sum((p2 - p1) * (r1 + r2) / 2 for (p1, r1), (p2, r2) in itertools.pairwise(line))
+    mean = _mean(line)
     (start, low), (end, high) = line[-2:]
     tail = (end - start) * (high - low) / 2
     if mean <= 1 or tail == 0:
         return line
     kept = max(1 - (mean - 1) / tail, _LEAST_TAIL)
     return [*line[:-1], (max(start, end - kept * (end - start)), low), line[-1]]
+
+
+def _with_true_mean(line: Points) -> Points:
+    """If the mean is still off, bow every interval alike. Each quantile stays where it is."""
+    intervals = list(itertools.pairwise(line))
+    room = sum((p2 - p1) * (r2 - r1) for (p1, r1), (p2, r2) in intervals)
+    error = _mean(line) - 1
+    if abs(error) <= _MEAN_TOLERANCE or room == 0:
+        return line
+    share = min(max(1 / 2 - error / room, 0), 1)  # of each interval's box that lies under the line
+    bowed = line[:1]
+    for (p1, r1), (p2, r2) in intervals:
+        bowed += [(max(p1, p2 - share * (p2 - p1)), min(r2, r1 + share * (r2 - r1))), (p2, r2)]
+    return bowed

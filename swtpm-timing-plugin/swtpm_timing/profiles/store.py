@@ -1,7 +1,9 @@
 """Finds profiles by name or by file, and follows their `extends`."""
 
 import re
+import tomllib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from swtpm_timing import paths
@@ -48,6 +50,21 @@ def load(name_or_file: str | Path) -> Profile:
     if isinstance(name_or_file, Path) or _is_file_name(name_or_file):
         return _read(Path(name_or_file), [])
     return find(name_or_file)
+
+
+def labels(name: str) -> dict[str, str | None]:
+    """Return `find(name).labels`, quickly: of a shipped file, only the heading is parsed."""
+    if _candidates(name, [ADMINISTRATORS]) or not _candidates(name, [SHIPPED]):
+        return find(name).labels
+    return _shipped_heading(name).labels
+
+
+def _shipped_heading(name: str) -> Profile:
+    text = (SHIPPED / f"{name}.toml").read_text(encoding="utf-8")
+    heading = tomllib.loads(text.partition("\n[")[0])
+    del heading["format"]
+    parent = _shipped_heading(heading.pop("extends")) if "extends" in heading else None
+    return replace(parent or Profile(name, {}), name=name, parent=parent, **heading)
 
 
 def _is_file_name(text: str) -> bool:

@@ -12,13 +12,16 @@ def command(as_json: bool) -> None:
     found = []
     for name in profiles.names():
         try:
-            found.append(profiles.find(name))
+            found.append(profiles.labels(name))
         except InputError as error:
             warn(str(error))
     if as_json:
-        print_json([profile.labels for profile in found])
+        print_json(found)
         return
     print_table(
         ["name", "TPM", "vendor", "model", "firmware"],
-        [(p.name, p.tpm_version or "either", p.vendor, p.model, p.firmware) for p in found],
+        [
+            (p["name"], p["tpm_version"] or "either", p["vendor"], p["model"], p["firmware"])
+            for p in found
+        ],
     )
