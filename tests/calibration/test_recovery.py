@@ -62,7 +62,7 @@ def test_tpm12_is_recovered(owned, works12, tmp_path):
         found = measured(connection, works12, QUICK, Secrets(owner=WELL_KNOWN_SECRET))
     assert not found.skipped
     profile = written(found, tmp_path)
-    assert_recovered(profile, name, {test: work for test, work in works12.items() if not work.rc})
+    assert_recovered(profile, name, works12)
 
 
 def test_a_held_out_command_has_no_part_in_its_prediction(found20):
