@@ -51,6 +51,7 @@ def test_run_becomes_swtpm_with_its_filter_on(tmp_path):
         assert Path(f"/proc/{process.pid}/cmdline").read_text().split("\0")[:-1] == arguments
         assert "Seccomp:\t2" in Path(f"/proc/{process.pid}/status").read_text()
 
+    assert trace.stat().st_mode & 0o777 == 0o600
     header, *lines = map(json.loads, trace.read_text().splitlines())
     assert "command" not in header
     assert (header["format"], header["profile"], header["options"]["seed"]) == (1, "chip", 7)

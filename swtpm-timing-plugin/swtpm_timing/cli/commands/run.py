@@ -61,6 +61,7 @@ def _make_empty(trace: Path) -> None:
             with trace.open("r+b") as file:
                 if not b'{"format":'.startswith(file.read(10)):
                     raise InputError(f"{trace} exists and is no trace; remove it, or name another")
+                os.fchmod(file.fileno(), 0o600)
                 file.truncate(0)
         else:
             trace.touch(0o600)
