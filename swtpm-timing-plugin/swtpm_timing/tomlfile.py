@@ -47,6 +47,8 @@ class Table:
         value: str = self._get(key, str, "text in quotes")
         if not value.strip():
             raise self.error(key, "is empty")
+        if "\0" in value:
+            raise self.error(key, "holds a NUL character")
         return value
 
     def optional_text(self, key: str) -> str | None:
@@ -76,6 +78,22 @@ class Table:
         self._get(key, int, "a whole number")
         return int(self.number(key, most))
 
+    def texts(self, key: str) -> list[str]:
+        """Return a list of texts, or one text as a list. It is empty if it is missing."""
+        values = self._as_list(key) if key in self else []
+        if not all(isinstance(value, str) and value.strip() for value in values):
+            raise self.error(key, f"must be a list of texts in quotes, not {values!r:.60}")
+        return [value.strip() for value in values]
+
+    def values(self, key: str) -> list[str | int | float | bool]:
+        """Return a list of at least one plain value, or one such value as a list."""
+        values = self._as_list(key)
+        if not values or not all(isinstance(value, str | int | float) for value in values):
+            raise self.error(key, "must be text, a number, true or false, or a list of those")
+        if any(isinstance(value, float) and not math.isfinite(value) for value in values):
+            raise self.error(key, "must be finite")
+        return values
+
     def table(self, key: str) -> "Table":
         """Return a table, which is empty if it is missing."""
         values = self._get(key, dict, "a table") if key in self else {}
@@ -91,6 +109,13 @@ class Table:
             Table(value, self._path, f"{self._place}{key}[{number}].")
             for number, value in enumerate(values, 1)
         ]
+
+    def _as_list(self, key: str) -> list[Any]:
+        value = self._values[key]
+        values = value if isinstance(value, list) else [value]
+        if any(isinstance(one, str) and "\0" in one for one in values):
+            raise self.error(key, "holds a NUL character")
+        return values
 
     def _get(self, key: str, types: Any, kind: str) -> Any:
         if key not in self:

@@ -50,6 +50,8 @@ def new(hardware: Hardware, accelerator: str) -> Element:
     _child(domain, "devices/tpm/backend").set("version", hardware.tpm_version)
     if hardware.boot_loader:
         _boot_through_uefi(domain)
+    elif hardware.image.is_foreign:
+        _boot_from_disk(domain)
     return domain
 
 
@@ -72,11 +74,23 @@ def place(domain: Element, folder: Path, link: Link, timing: Element | None) -> 
         SubElement(domain, "metadata").append(timing)
 
 
-def _boot_through_uefi(domain: Element) -> None:
+def _drop_kernel(domain: Element) -> None:
     system = _child(domain, "os")
     for name in ("kernel", "initrd", "cmdline"):
         system.remove(_child(system, name))
-    SubElement(system, "loader", type="rom").text = str(OVMF)
+
+
+def _boot_from_disk(domain: Element) -> None:
+    """Another distribution may need a newer CPU than QEMU's default, and its loader a screen."""
+    _drop_kernel(domain)
+    if domain.find("cpu") is None:
+        SubElement(domain, "cpu", mode="maximum")
+    SubElement(SubElement(_child(domain, "devices"), "video"), "model", type="vga")
+
+
+def _boot_through_uefi(domain: Element) -> None:
+    _drop_kernel(domain)
+    SubElement(_child(domain, "os"), "loader", type="rom").text = str(OVMF)
     disk = SubElement(_child(domain, "devices"), "disk", type="dir", device="disk")
     SubElement(disk, "driver", name="qemu", type="fat")
     SubElement(disk, "source")

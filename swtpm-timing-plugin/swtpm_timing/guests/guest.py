@@ -16,6 +16,7 @@ TIMEOUT_S = 300.0
 
 _READY = b"swtpm-timing: guest ready"  # from guest-ready.service
 _PANIC = b"Kernel panic"
+_KNOCK_S = 20
 
 
 class Guest:
@@ -80,6 +81,9 @@ class Guest:
 
     def wait_for_boot(self, number: int = 1) -> None:
         deadline = time.monotonic() + self.timeout_s
+        if self.hardware.image.is_foreign:
+            self._wait_for_login(deadline)
+            return
         while (console := self.console.read_bytes()).count(_READY) < number:
             if _PANIC in console:
                 raise Error("the guest's kernel panicked")
@@ -92,6 +96,19 @@ class Guest:
         """Return the end of the console log, for a message about a failure."""
         lines = steps.tail(self.console.read_bytes().decode(errors="replace"), 20) or "    (empty)"
         return f"console of {self.hardware.name}:\n{lines}"
+
+    def _wait_for_login(self, deadline: float) -> None:
+        """A user's own image does not say when it is ready, so keep knocking."""
+        while True:
+            try:
+                self.ssh.connect(_KNOCK_S)
+                break
+            except Error as error:
+                if "Permission denied" in str(error) or time.monotonic() > deadline:
+                    need = "the image must boot by BIOS, ask for DHCP, and let root in with ssh_key"
+                    raise Error(f"{error}\n{need}") from None
+                time.sleep(1)
+        self.run("timeout 120 systemctl is-system-running --wait || true")
 
     def _monitor(self, command: str) -> str:
         return virsh(self.uri, "qemu-monitor-command", self.hardware.name, "--hmp", command)

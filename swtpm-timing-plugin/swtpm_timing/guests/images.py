@@ -17,6 +17,8 @@ from swtpm_timing.guests import Progress, cache, mirror, quiet, steps
 RECIPE = paths.DATA / "vm-images" / "debian-12"
 ANSIBLE = paths.DATA / "ansible"
 
+FOREIGN = "foreign"  # a file that marks a user's own image
+
 _DISK_SIZE = "4G"  # sparse
 _SSH_FILES = ("id_ed25519", "known_hosts")
 
@@ -31,6 +33,10 @@ class Image:
     def digest(self) -> str:
         """The SHA-256 of the image's files as a tar archive. It differs between two builds."""
         return (self.folder / "digest").read_text()
+
+    @property
+    def is_foreign(self) -> bool:
+        return (self.folder / FOREIGN).exists()
 
     def read(self, path: str) -> bytes:
         """Return a file as it was built, whatever a guest has done to its own copy of the disk."""

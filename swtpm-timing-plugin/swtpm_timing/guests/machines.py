@@ -1,5 +1,6 @@
 """Boots a guest once and saves it. Every run then restores that state, TPM and disk included."""
 
+import hashlib
 import shutil
 import subprocess
 import tempfile
@@ -35,9 +36,13 @@ class Saved:
 
 
 def saved(
-    lab: Lab, hardware: domain.Hardware, prepare: str = "", progress: Progress = quiet
+    lab: Lab,
+    hardware: domain.Hardware,
+    prepare: str = "",
+    progress: Progress = quiet,
+    stdin: bytes = b"",
 ) -> Saved:
-    """Return a guest that booted on stock swtpm and ran the shell command `prepare`.
+    """Return a guest that booted on stock swtpm and ran the shell command `prepare` on `stdin`.
 
     One with a boot loader is there to have its boot measured, so it is saved before it starts.
     """
@@ -55,7 +60,9 @@ def saved(
                     with _explained(guest, "booting"):
                         guest.power_on()
                     with _explained(guest, "preparing"):
-                        guest.run(f"set -e; export TPM_VERSION={hardware.tpm_version}\n{prepare}")
+                        guest.run(
+                            f"set -e; export TPM_VERSION={hardware.tpm_version}\n{prepare}", stdin
+                        )
                     guest.ssh.close()
                 virsh(lab.uri, "save", hardware.name, folder / _MEMORY)
             (folder / "files").mkdir()
@@ -67,6 +74,8 @@ def saved(
     inputs = [hardware, hardware.image.digest, prepare, chosen, template, _stack_versions()]
     if hardware.boot_loader:
         inputs.append(cache.file_digest(domain.OVMF))  # the saved memory holds the firmware
+    if stdin:
+        inputs.append(hashlib.sha256(stdin).hexdigest())
     return Saved(hardware, chosen, cache.entry(f"vm-{hardware.name}", inputs, make, progress))
 
 

@@ -41,6 +41,9 @@ class Ssh:
             "LogLevel": "ERROR",
             "UserKnownHostsFile": folder / "keys/known_hosts",
         }
+        if image.is_foreign:
+            # Its host key is not known. The port is on 127.0.0.1, and our own QEMU holds it.
+            settings |= {"StrictHostKeyChecking": "no", "UserKnownHostsFile": "/dev/null"}
         # For another client, such as Ansible, to share the connection.
         self.options = ["-F/dev/null", *(f"-o{key}={value}" for key, value in settings.items())]
         self._ssh = [*steps.TETHERED, "ssh", *self.options, "-p", str(port), "root@127.0.0.1"]
@@ -57,6 +60,7 @@ class Ssh:
         while not self._socket.exists():
             if self._master.poll() is not None:
                 reason = self._master.communicate()[1].decode(errors="replace")
+                self._master = None
                 raise Error(f"ssh could not log in:\n{steps.tail(reason)}")
             if time.monotonic() > deadline:
                 raise Error(f"ssh could not log in within {timeout_s:g} s")

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from swtpm_timing import paths
 from swtpm_timing.errors import InputError, suggestion
-from swtpm_timing.guests import cache
+from swtpm_timing.guests import Progress, cache, images
 from swtpm_timing.guests.domain import Hardware
 from swtpm_timing.guests.images import Layer
 
@@ -18,9 +18,10 @@ SHIPPED = paths.DATA / "scenarios"
 FORMAT = 1
 TPM_VERSIONS = ("1.2", "2.0")
 MAX_GUESTS = 8
+MIN_MEMORY_MIB = 192
+PACKAGE = re.compile(r"[a-z0-9][a-z0-9+.-]+")
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,39}")
-_PACKAGE = re.compile(r"[a-z0-9][a-z0-9+.-]+")
 _KINDS = {
     str: "text",
     int: "a whole number",
@@ -67,6 +68,7 @@ class GuestPlan:
     kernel_arguments: str
     prepare: str
     boot_loader: str
+    prepare_stdin: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,14 @@ class Scenario:
         host_side = re.compile(r"scenario\.toml|[^/]*\.(py|md)|\.git/.*")
         inputs = [item for item in cache.contents(self.folder) if not host_side.fullmatch(item[0])]
         return Layer(self.name, self.packages, playbook, inputs)
+
+    def image(self, progress: Progress) -> images.Image:
+        return images.build(self.layer(), progress)
+
+    def inputs(self) -> object:
+        """Return plain values that change with anything that a run depends on."""
+        unread = re.compile(r".*\.md|\.git/.*")
+        return [item for item in cache.contents(self.folder) if not unread.fullmatch(item[0])]
 
     def values(self, given: Mapping[str, Value]) -> dict[str, Value]:
         """Return every parameter's value: the one given, checked, or else its default."""
@@ -167,7 +177,7 @@ def _scenario(folder: Path, table: _Table) -> Scenario:
         raise InputError('tpm_versions must list "1.2", "2.0" or both')
     packages = tuple(table.get("packages", list, []))
     for package in packages:
-        if not (isinstance(package, str) and _PACKAGE.fullmatch(package)):
+        if not (isinstance(package, str) and PACKAGE.fullmatch(package)):
             raise InputError(f"packages: {package!r} is not the name of a Debian package")
     guests = table.tables("guests") or {"guest": _Table({})}
     if len(guests) > MAX_GUESTS:
@@ -201,8 +211,9 @@ def _guest(table: _Table) -> GuestPlan:
             f"{table.place}boot_loader rules out kernel_arguments and prepare: "
             "the loader passes the arguments, and the guest first boots in the run"
         )
-    if plan.memory_mib < 192:
-        raise InputError(f"{table.place}memory_mib must be at least 192, for Debian to boot")
+    if plan.memory_mib < MIN_MEMORY_MIB:
+        least = f"at least {MIN_MEMORY_MIB}, for Debian to boot"
+        raise InputError(f"{table.place}memory_mib must be {least}")
     table.refuse_the_rest()
     return plan
 

@@ -25,6 +25,7 @@ class Phase:
     other_ms: float | None  # not spent waiting for a TPM: the guests' CPUs, ssh, the host's side
     tpm: traces.Summary | None
     seqs: dict[str, tuple[int, int]]  # by guest: its first command, and the one after its last
+    time: float  # the host's Unix time at its start
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ def phases(spans: Sequence[Span], files: Mapping[str, Path]) -> list[Phase]:
         # TPMs of two guests can be busy at once, and then their sum can pass the time elapsed.
         other_ms = max(0.0, span.elapsed_ms - tpm.delivered_ms) if tpm else None
         seqs = {guest: (seqs.start, seqs.stop) for guest, seqs in span.seqs.items()}
-        done.append(Phase(span.name, span.kind, span.refusal, span.elapsed_ms, other_ms, tpm, seqs))
+        figures = span.elapsed_ms, other_ms, tpm, seqs, span.time
+        done.append(Phase(span.name, span.kind, span.refusal, *figures))
     return done
 
 

@@ -27,6 +27,7 @@ class Span:
     elapsed_ms: float = 0.0
     seqs: dict[str, range] = field(default_factory=dict)  # of its TPM commands, by traced guest
     refusal: str | None = None
+    time: float = field(default_factory=time.time)  # of its start, as traces give theirs
 
 
 class Run:

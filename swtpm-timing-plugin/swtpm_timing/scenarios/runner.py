@@ -11,11 +11,12 @@ from pathlib import Path
 
 from swtpm_timing import profiles, table
 from swtpm_timing.errors import Error, InputError
-from swtpm_timing.guests import Progress, images, machines, network, quiet
+from swtpm_timing.guests import Progress, machines, network, quiet
 from swtpm_timing.guests.domain import Hardware
 from swtpm_timing.guests.guest import TIMEOUT_S, Guest
 from swtpm_timing.options import Options
 from swtpm_timing.scenarios import results
+from swtpm_timing.scenarios.application import Application
 from swtpm_timing.scenarios.definition import Scenario, Value
 from swtpm_timing.scenarios.run import Run
 from swtpm_timing.virt import metadata
@@ -53,21 +54,22 @@ def plan(
     if chip:
         chip.require_version(version)
     values = scenario.values(parameters or {})
-    return Plan(scenario, _load_code(scenario), version, chip, options, values)
+    code = scenario.main if isinstance(scenario, Application) else _load_code(scenario)
+    return Plan(scenario, code, version, chip, options, values)
 
 
 def prepare(
     lab: Lab, scenario: Scenario, tpm_version: str, progress: Progress = quiet
 ) -> dict[str, machines.Saved]:
     """Return the scenario's guests at rest, building and booting whatever the cache lacks."""
-    image = images.build(scenario.layer(), progress)
+    image = scenario.image(progress)
     states = {}
     for name, guest in scenario.guests.items():
         vm = f"{scenario.name}-{name}"
         hardware = Hardware(
             vm, image, tpm_version, guest.memory_mib, guest.kernel_arguments, guest.boot_loader
         )
-        states[name] = machines.saved(lab, hardware, guest.prepare, progress)
+        states[name] = machines.saved(lab, hardware, guest.prepare, progress, guest.prepare_stdin)
     return states
 
 

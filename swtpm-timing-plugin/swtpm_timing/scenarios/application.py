@@ -1,0 +1,151 @@
+"""A user's own application as a scenario: files, a shell command, and phase marks.
+
+Its files are copied into each restored guest, so editing them builds and boots nothing.
+"""
+
+import hashlib
+import io
+import os
+import selectors
+import shlex
+import subprocess
+import tarfile
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from swtpm_timing.errors import Error
+from swtpm_timing.guests import Progress, foreign, images, steps
+from swtpm_timing.guests.guest import Guest
+from swtpm_timing.scenarios.definition import Scenario, Value
+from swtpm_timing.scenarios.run import Run
+
+# All applications go by one name, so that those with the same image share a saved guest.
+NAME = "application"
+FOLDER = "/opt/application"
+FIRST_PHASE = "main"
+MAX_PHASES = 200
+MAX_MARK_BYTES = 200
+
+UNPACK = f"mkdir -p {FOLDER} && cd {FOLDER} && tar -xf - || exit"
+
+_PHASE_PROGRAM = Path(__file__).with_name("tpm-phase")
+_INSTALL = "cat >/usr/local/bin/tpm-phase && chmod 755 /usr/local/bin/tpm-phase"
+
+# Runs the command in the background, and passes each mark to the host and its answer back.
+_RELAY = """
+mkdir /run/tpm-phase && mkfifo -m 666 /run/tpm-phase/marks /run/tpm-phase/answers || exit
+exec 3<>/run/tpm-phase/marks 4<>/run/tpm-phase/answers
+cd {folder} || exit
+(env {variables} sh -c {command} 3>&- 4>&-; echo "exit $?" >&3) </dev/null >/run/tpm-phase/log 2>&1 &
+while read -r mark <&3 && printf '%s\\n' "$mark" && read -r _; do echo >&4; done
+"""  # noqa: E501
+
+
+@dataclass(frozen=True)
+class Application(Scenario):
+    """`archive` is what `pack` made of its files. `own_image` takes the place of `own_layer`."""
+
+    command: str
+    archive: bytes
+    own_layer: images.Layer
+    own_image: foreign.Disk | None
+
+    def layer(self) -> images.Layer:
+        return self.own_layer
+
+    def image(self, progress: Progress) -> images.Image:
+        if self.own_image:
+            return foreign.adopt(self.own_image, progress)
+        return super().image(progress)
+
+    def values(self, given: Mapping[str, Value]) -> dict[str, Value]:
+        return dict(given)
+
+    def inputs(self) -> object:
+        guest, layer = self.guests["guest"], self.own_layer
+        return [
+            *(self.command, hashlib.sha256(self.archive).hexdigest()),
+            *(guest.memory_mib, guest.kernel_arguments, guest.prepare),
+            *(list(layer.packages), list(layer.inputs), layer.playbook and layer.playbook.name),
+            self.own_image and self.own_image.digest,
+        ]
+
+    def install(self, guest: Guest) -> None:
+        """Give a restored guest the files, unless `prepare` had them and may have changed them."""
+        if not self.guests["guest"].prepare:
+            guest.run(UNPACK, self.archive)
+
+    def main(self, run: Run) -> None:
+        guest = run.guest
+        self.install(guest)
+        guest.run(_INSTALL, _PHASE_PROGRAM.read_bytes())
+        variables = {"TPM_VERSION": run.tpm_version, **run.parameters}
+        relay = _RELAY.format(
+            folder=FOLDER,
+            variables=shlex.join(f"{name}={text_of(value)}" for name, value in variables.items()),
+            command=shlex.quote(self.command),
+        )
+        # The relay first waits for a line, so that starting ssh is no part of any phase.
+        with guest.spawn(f"echo ready; read -r _\n{relay}") as process:
+            self._follow(run, process)
+
+    def _follow(self, run: Run, process: "subprocess.Popen[bytes]") -> None:
+        assert process.stdin
+        lines = self._lines(process, run.guest.timeout_s)
+        next(lines)
+        kind, name = "trusted", FIRST_PHASE
+        seen: Counter[str] = Counter()
+        for _ in range(MAX_PHASES):
+            seen[name] += 1
+            unique = name if seen[name] == 1 else f"{name} ({seen[name]})"
+            with run.baseline(unique) if kind == "baseline" else run.phase(unique):
+                os.write(process.stdin.fileno(), b"\n")
+                kind, _space, name = next(lines).partition(" ")
+                if kind == "exit" and name != "0":
+                    log = steps.tail(run.guest.run("tail -c 8192 /run/tpm-phase/log"))
+                    raise Error(f"`{self.command}` ended with status {name}\n{log}".strip())
+            if kind == "exit":
+                return
+        raise Error(f"an application has at most {MAX_PHASES} phases: mark a loop, not its rounds")
+
+    def _lines(self, process: "subprocess.Popen[bytes]", timeout_s: float) -> Iterator[str]:
+        """Yield the relay's lines. It sends one, and then waits for an answer."""
+        assert process.stdout and process.stderr
+        deadline = time.monotonic() + timeout_s
+        line = b""
+        with selectors.DefaultSelector() as selector:
+            selector.register(process.stdout, selectors.EVENT_READ)
+            while selector.select(deadline - time.monotonic()):
+                part = os.read(process.stdout.fileno(), MAX_MARK_BYTES)
+                if not part:
+                    cause = steps.tail(process.stderr.read(8192).decode(errors="replace"))
+                    raise Error(f"the guest was lost during `{self.command}`\n{cause}".strip())
+                line += part
+                if len(line) > MAX_MARK_BYTES:
+                    raise Error(f"the name of a phase must be shorter than {MAX_MARK_BYTES} bytes")
+                if line.endswith(b"\n"):
+                    yield "".join(filter(str.isprintable, line.decode(errors="replace")))
+                    line = b""
+        raise Error(f"`{self.command}` did not end within {timeout_s:g} s")
+
+
+def text_of(value: Value) -> str:
+    """Spell a parameter's value as TOML does."""
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def pack(files: Mapping[str, Path]) -> bytes:
+    """Return a tar archive that depends on names, contents and execute bits alone."""
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        for name, path in sorted(files.items()):
+            member, status = tarfile.TarInfo(name), path.stat()
+            member.size = status.st_size
+            member.mode = 0o755 if status.st_mode & 0o100 else 0o644
+            member.mtime = 1_000_000_000  # tar warns of 0
+            with path.open("rb") as file:
+                tar.addfile(member, file)
+    return archive.getvalue()
