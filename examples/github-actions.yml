@@ -1,0 +1,52 @@
+---
+# Fails a pull request that makes the TPM's work dearer. Copy it to .github/workflows/tpm.yml, and
+# set the repository variables SWTPM_TIMING_GIT and SWTPM_TIMING_REF to where swtpm-timing is
+# cloned from, and to the release to use. The study is tpm/study.toml, best with mode = "account"
+# and variance = "mean".
+name: TPM cost
+"on": pull_request
+
+jobs:
+  study:
+    runs-on: ubuntu-latest
+    container:
+      image: debian:12
+      options: --privileged  # the private libvirtd needs its own mounts
+    steps:
+      - name: Install swtpm-timing
+        env:
+          SOURCE: ${{ vars.SWTPM_TIMING_GIT }}
+          RELEASE: ${{ vars.SWTPM_TIMING_REF }}
+        run: |
+          apt-get update && apt-get install -y ca-certificates git
+          git clone --depth 1 --branch "$RELEASE" "$SOURCE" /opt/swtpm-timing
+          /opt/swtpm-timing/run setup
+          echo /opt/swtpm-timing/.venv/bin >>"$GITHUB_PATH"
+
+      - uses: actions/checkout@v4
+        with:
+          ref: ${{ github.event.pull_request.base.sha }}
+          path: old
+      - uses: actions/checkout@v4
+        with:
+          path: new
+
+      # Build your application in old/ and in new/ here.
+
+      - name: Run the study before and after
+        run: |
+          # A budget that the base breaks is not this change's fault, and `compare` checks NEW's.
+          swtpm-timing study run old/tpm/study.toml -o old.results || test $? = 1
+          swtpm-timing study run new/tpm/study.toml -o new.results || test $? = 1
+          swtpm-timing study report new.results --format markdown >>"$GITHUB_STEP_SUMMARY"
+
+      - name: Compare
+        run: swtpm-timing study compare old.results new.results --junit tpm.xml
+
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: tpm-study
+          path: |
+            new.results/report.html
+            tpm.xml

@@ -1,0 +1,160 @@
+"""Reads the description of a user's own application, and gathers its files."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+
+from swtpm_timing.errors import InputError
+from swtpm_timing.guests import cache, foreign, images
+from swtpm_timing.guests.domain import Hardware
+from swtpm_timing.scenarios import application
+from swtpm_timing.scenarios.application import Application
+from swtpm_timing.scenarios.definition import MIN_MEMORY_MIB, PACKAGE, GuestPlan
+from swtpm_timing.studies.store import MANIFEST
+from swtpm_timing.textfile import read_text
+from swtpm_timing.tomlfile import Table
+
+GUEST_KEYS = (
+    *("files", "packages", "playbook", "prepare"),
+    *("image", "ssh_key", "memory_mib", "kernel_arguments"),
+)
+MAX_FILES = 20_000
+MAX_BYTES = 256 << 20
+
+_FOREIGN_MEMORY_MIB = 1024
+_SKIPPED = (".git", "__pycache__")
+
+
+class Sources:
+    """The files that a study file names, by paths from its folder. `used` remembers them all."""
+
+    def __init__(self, origin: Path) -> None:
+        self.origin = Path(os.path.normpath(origin.absolute()))
+        self.folder = self.origin.parent
+        self.used: set[Path] = set()
+
+    def path(self, table: Table, key: str, name: str) -> Path:
+        path = Path(os.path.normpath(self.folder / name))
+        if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
+            raise table.error(key, f"there is no {path}")
+        return path
+
+    def file(self, table: Table, key: str) -> Path:
+        path = self.path(table, key, table.text(key))
+        if not path.is_file():
+            raise table.error(key, f"{path} is not a file")
+        self.used.add(path)
+        return path
+
+    def under(self, table: Table, key: str, root: Path) -> list[Path]:
+        """Return a file, or those in a folder: all but git's, Python's caches, and results."""
+        files, size = [], 0
+        for path in _walk(root):
+            files.append(path)
+            size += path.stat().st_size
+            if len(files) > MAX_FILES or size > MAX_BYTES:
+                limit = f"{MAX_FILES} files or {MAX_BYTES >> 20} MiB"
+                raise table.error(key, f"{root} holds more than {limit}: name less")
+        self.used.update(files)
+        return files
+
+
+def read(table: Table, sources: Sources, command: str) -> Application:
+    """Make an application of a command and whichever of `GUEST_KEYS` the table has."""
+    disk = _disk(table, sources)
+    memory_mib = _FOREIGN_MEMORY_MIB if disk else Hardware.memory_mib
+    if "memory_mib" in table:
+        memory_mib = table.count("memory_mib", 1 << 20)
+    if memory_mib < MIN_MEMORY_MIB:
+        raise table.error("memory_mib", f"must be at least {MIN_MEMORY_MIB}, for a guest to boot")
+    archive = application.pack(_files(table, sources))
+    prepare = table.optional_text("prepare")
+    guest = GuestPlan(
+        memory_mib=memory_mib,
+        kernel_arguments=table.optional_text("kernel_arguments") or "",
+        prepare=f"{application.UNPACK}\n{prepare}" if prepare else "",
+        prepare_stdin=archive if prepare else b"",
+        boot_loader="",
+    )
+    layer = _layer(table, sources)
+    return Application(
+        name=application.NAME,
+        folder=sources.folder,
+        summary="",
+        tpm_versions=("2.0", "1.2"),
+        packages=tuple(layer.packages),
+        guests={"guest": guest},
+        parameters={},
+        command=command,
+        archive=archive,
+        own_layer=layer,
+        own_image=disk,
+    )
+
+
+def _files(table: Table, sources: Sources) -> dict[str, Path]:
+    """Name each file as the guest will. What lies outside the folder goes by its last name."""
+    files: dict[str, Path] = {}
+    for name in table.texts("files"):
+        root = sources.path(table, "files", name)
+        base = sources.folder if root.is_relative_to(sources.folder) else root.parent
+        for path in sources.under(table, "files", root):
+            if path == sources.origin != root:
+                continue
+            inside = str(path.relative_to(base))
+            if files.setdefault(inside, path) != path:
+                raise table.error("files", f"{files[inside]} and {path} would both be {inside}")
+    return files
+
+
+def _layer(table: Table, sources: Sources) -> images.Layer:
+    packages = table.texts("packages")
+    for package in packages:
+        if not PACKAGE.fullmatch(package):
+            raise table.error("packages", f"{package!r} is not the name of a Debian package")
+    if "playbook" not in table:
+        return images.Layer(application.NAME, packages)
+    playbook = sources.file(table, "playbook")
+    _check_playbook(table, playbook)
+    inputs = [
+        (str(path.relative_to(playbook.parent)), cache.file_digest(path))
+        for path in sources.under(table, "playbook", playbook.parent)
+        if path != sources.origin
+    ]
+    return images.Layer(application.NAME, packages, playbook, inputs)
+
+
+def _check_playbook(table: Table, playbook: Path) -> None:
+    try:
+        plays = yaml.compose(read_text(playbook), yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+        raise table.error("playbook", f"{playbook} is not valid YAML: {cause}") from None
+    if not isinstance(plays, yaml.SequenceNode):
+        raise table.error("playbook", f"{playbook} is not a list of plays")
+
+
+def _disk(table: Table, sources: Sources) -> foreign.Disk | None:
+    if "image" not in table:
+        if "ssh_key" in table:
+            raise table.error("ssh_key", "belongs to an `image`, and there is none")
+        return None
+    for key in ("packages", "playbook", "kernel_arguments"):
+        if key in table:
+            raise table.error(key, "cannot go with `image`, which is booted as it is")
+    disk, key_file = sources.file(table, "image"), sources.file(table, "ssh_key")
+    try:
+        return foreign.Disk.of(disk, key_file)
+    except InputError as error:
+        raise table.error("image", str(error)) from None
+
+
+def _walk(path: Path) -> Iterator[Path]:
+    if path.is_file():
+        yield path
+    elif path.is_dir() and not ((path / MANIFEST).exists() and (path / "cells").is_dir()):
+        for child in sorted(path.iterdir()):
+            if child.name not in _SKIPPED and not (child.is_symlink() and child.is_dir()):
+                yield from _walk(child)

@@ -1,0 +1,55 @@
+"""Holds a study's results to its budgets. Every repeat must keep them."""
+
+from collections.abc import Iterator
+
+from swtpm_timing.errors import suggestion
+from swtpm_timing.studies.checks import Check
+from swtpm_timing.studies.results import Budget, Finished, Results
+
+
+def check(results: Results) -> list[Check]:
+    checks: list[Check] = []
+    series = results.series()
+    for budget in results.manifest.budgets:
+        covered = {key: runs for key, runs in series.items() if budget.covers(runs[0].cell)}
+        phases = {key: _phases(runs) for key, runs in covered.items()}
+        fitting = [key for key in covered if budget.phase in (None, *phases[key])]
+        for workload, profile in fitting:
+            checks += _checks(budget, f"{workload} on {profile}", covered[workload, profile])
+        if budget.phase and covered and not fitting:
+            hint = suggestion(budget.phase, set().union(*phases.values()))
+            cause = f"no run has a phase {budget.phase!r}{hint}"
+            checks.append(Check(results.manifest.name, _title(budget, "phase"), "failed", cause))
+    return checks
+
+
+def _phases(runs: list[Finished]) -> set[str]:
+    return {phase.name for run in runs for phase in run.result.phases}
+
+
+def _title(budget: Budget, figure: str) -> str:
+    phase = f" in {budget.phase}" if budget.phase else ""
+    return f"budget: {figure} of {budget.command or 'all commands'}{phase}"
+
+
+def _checks(budget: Budget, subject: str, runs: list[Finished]) -> Iterator[Check]:
+    spent = [_spent(budget, run) for run in runs]
+    for figure, unit, worst, limit in (
+        ("count", "", max(count for count, _ in spent), budget.max_count),
+        ("charged time", " ms", max(ms for _, ms in spent), budget.max_charged_ms),
+    ):
+        if limit is not None:
+            relation = "within" if worst <= limit else "over"
+            detail = f"{round(worst, 3):.10g}{unit}, {relation} the budget of {limit:.10g}{unit}"
+            name = _title(budget, figure)
+            yield Check(subject, name, "passed" if worst <= limit else "failed", detail)
+
+
+def _spent(budget: Budget, run: Finished) -> tuple[int, float]:
+    summaries = [run.tpm]
+    if budget.phase:
+        summaries = [one.tpm for one in run.result.phases if one.name == budget.phase and one.tpm]
+    rows = [
+        row for one in summaries for row in one.commands if budget.command in (None, row.command)
+    ]
+    return sum(row.count for row in rows), round(sum(row.charged_ms for row in rows), 6)

@@ -1,0 +1,127 @@
+"""Did the TPM's work grow between two runs of a study?
+
+Only counts and charged time are compared, on repeats that had the same seed. Neither depends on the
+host or its load, so a difference is the workload's.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from swtpm_timing.errors import InputError
+from swtpm_timing.studies import budgets, checks
+from swtpm_timing.studies.checks import Check
+from swtpm_timing.studies.results import Finished, Results, Tolerance
+
+FORMAT = 1
+
+_NAME = "no regression"
+_DUST_MS = 0.001
+
+
+@dataclass(frozen=True)
+class Change:
+    """One command, or all together if `command` is None. Figures are means over the repeats."""
+
+    subject: str
+    command: str | None
+    old_count: float
+    new_count: float
+    old_charged_ms: float
+    new_charged_ms: float
+    regression: bool
+
+    def __str__(self) -> str:
+        return (
+            f"{self.command or 'all commands'}: {self.old_count:g} -> {self.new_count:g} calls, "
+            f"{self.old_charged_ms:.1f} -> {self.new_charged_ms:.1f} ms"
+        )
+
+
+@dataclass(frozen=True)
+class Comparison:
+    changes: list[Change]
+    checks: list[Check]
+
+
+def compare(old: Results, new: Results) -> Comparison:
+    """Compare under NEW's tolerance, and hold NEW to its budgets."""
+    before, after = old.series(), new.series()
+    if not before.keys() & after.keys() and not new.unfinished:
+        raise InputError(
+            "OLD and NEW share no finished workload and profile: run one study file for both"
+        )
+    changes: list[Change] = []
+    verdicts = checks.completeness(new)
+    for key in after | before:
+        subject = f"{key[0]} on {key[1]}"
+        if key not in before or key not in after:
+            cause = f"only {'OLD' if key in before else 'NEW'} has results for it"
+            verdicts.append(Check(subject, _NAME, "skipped", cause))
+            continue
+        total, *commands = _changes(subject, before[key], after[key], new.manifest.tolerance)
+        changes += [total, *commands]
+        detail = "; ".join(map(str, [*(one for one in commands if one.regression), total]))
+        verdicts.append(Check(subject, _NAME, "failed" if total.regression else "passed", detail))
+    return Comparison(changes, verdicts + budgets.check(new))
+
+
+def _changes(
+    subject: str, old: list[Finished], new: list[Finished], tolerance: Tolerance
+) -> list[Change]:
+    """Return the total, and then each command that differs, from the largest growth down."""
+    old, new = _paired(subject, old, new)
+    names = sorted({row.command for run in (*old, *new) for row in run.tpm.commands})
+    total, *rows = [_change(subject, name, old, new, tolerance) for name in (None, *names)]
+    # A dear command that gave way to cheap ones is no regression, though those are now more.
+    gain = total.new_charged_ms < total.old_charged_ms * (1 - tolerance.charged_percent / 100)
+    rows = [
+        replace(row, regression=row.regression and not gain)
+        for row in sorted(rows, key=lambda row: row.old_charged_ms - row.new_charged_ms)
+        if row.old_count != row.new_count or abs(row.old_charged_ms - row.new_charged_ms) > _DUST_MS
+    ]
+    return [replace(total, regression=any(row.regression for row in rows)), *rows]
+
+
+def _paired(
+    subject: str, old: list[Finished], new: list[Finished]
+) -> tuple[list[Finished], list[Finished]]:
+    a, b = old[0].cell, new[0].cell
+    seeds = {run.cell.options.seed for run in old} & {run.cell.options.seed for run in new}
+    for what, same in (
+        ("seeds", bool(seeds)),
+        ("scales", a.options.scale == b.options.scale),
+        ("variances", a.options.variance == b.options.variance),
+        ("releases of the profile", a.profile_digest == b.profile_digest),
+    ):
+        if not same:
+            raise InputError(f"{subject}: OLD and NEW ran with different {what}; run OLD again")
+    return (
+        [run for run in old if run.cell.options.seed in seeds],
+        [run for run in new if run.cell.options.seed in seeds],
+    )
+
+
+def _change(
+    subject: str,
+    command: str | None,
+    old: Sequence[Finished],
+    new: Sequence[Finished],
+    tolerance: Tolerance,
+) -> Change:
+    old_counts, old_ms = _figures(command, old)
+    new_counts, new_ms = _figures(command, new)
+    old_count, new_count = fmean(old_counts), fmean(new_counts)
+    # Where OLD's own repeats disagree, NEW may go as far as the highest of them.
+    allowed_count = max(old_counts) * (1 + tolerance.count_percent / 100)
+    room = max(old_counts) / old_count if old_count else 1
+    allowed_ms = old_ms * room * (1 + tolerance.charged_percent / 100) + _DUST_MS
+    grew = new_count > allowed_count or new_ms > allowed_ms
+    return Change(subject, command, old_count, new_count, old_ms, new_ms, grew)
+
+
+def _figures(command: str | None, runs: Sequence[Finished]) -> tuple[list[int], float]:
+    """Return each repeat's count, and the mean charged time."""
+    rows = [[row for row in run.tpm.commands if command in (None, row.command)] for run in runs]
+    counts = [sum(row.count for row in own) for own in rows]
+    return counts, round(fmean(sum(row.charged_ms for row in own) for own in rows), 6)

@@ -1,0 +1,255 @@
+"""Reads a study file into cells. Every mistake that needs no VM to be seen is reported here."""
+
+import hashlib
+import itertools
+import math
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from swtpm_timing import profiles, table
+from swtpm_timing.errors import InputError, suggestion
+from swtpm_timing.guests.guest import TIMEOUT_S
+from swtpm_timing.options import MAX_SCALE, MODES, VARIANCES, Options
+from swtpm_timing.pricing import COMMANDS
+from swtpm_timing.profiles import Profile
+from swtpm_timing.scenarios import definition, runner
+from swtpm_timing.scenarios.application import Application
+from swtpm_timing.scenarios.definition import Scenario, Value
+from swtpm_timing.studies import applications
+from swtpm_timing.studies.applications import Sources
+from swtpm_timing.studies.results import Budget, Cell, Manifest, Tolerance, Workload, canonical
+from swtpm_timing.tomlfile import Table
+
+FORMAT = 1
+REPEATS = 3
+MAX_CELLS = 10_000
+
+_KEYS = (
+    *("format", "name", "profiles", "repeats", "seed", "scale", "mode", "variance", "timeout_s"),
+    *("scenarios", "budgets", "tolerance"),
+)
+_SCENARIO_KEYS = ("tpm_version", "parameters")
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+
+@dataclass(frozen=True)
+class Study:
+    """`plans` says how to run each cell, by its id. `files` are all that the study reads."""
+
+    path: Path
+    manifest: Manifest
+    plans: Mapping[str, runner.Plan]
+    timeout_s: float
+    files: frozenset[Path]
+
+    def require_outside(self, results: Path) -> None:
+        """Results in a scenario's folder would count as a change to it, after every cell."""
+        for scenario in (plan.scenario for plan in self.plans.values()):
+            if isinstance(scenario, Application):
+                continue
+            if results.resolve().is_relative_to(scenario.folder):
+                raise InputError(f"{results} is inside the scenario {scenario.folder}: use -o")
+
+
+@dataclass(frozen=True)
+class _Row:
+    """A workload, with the profiles that fit it."""
+
+    workload: Workload
+    stock: runner.Plan
+    inputs_digest: str
+    chips: list[Profile]
+
+
+def load(path: Path) -> Study:
+    top = Table.read(path)
+    if top.count("format") != FORMAT:
+        raise top.error("format", f"this release reads format {FORMAT} only")
+    top.allow_only(_KEYS)
+    chips, options = _profiles(top), _options(top)
+    repeats = _positive(top, "repeats", REPEATS, MAX_CELLS)
+    sources = Sources(path)
+    listed = top.table("scenarios")
+    rows = [row for name in listed for row in _rows(listed, name, sources, chips)]
+    if not rows:
+        raise top.error("scenarios", "missing; add a table such as [scenarios.sealed-storage]")
+    for chip in chips:
+        if not any(chip in row.chips for row in rows):
+            cause = f"{chip.name} is a TPM {chip.tpm_version}, on which no scenario here runs"
+            raise top.error("profiles", cause)
+    if (count := repeats * sum(1 + len(row.chips) for row in rows)) > MAX_CELLS:
+        raise top.error("repeats", f"the study would have {count} cells; the limit is {MAX_CELLS}")
+
+    digests = {chip.name: table.digest(chip) for chip in chips}
+    # Repeat by repeat, so that a host that slows down over the hours slows all profiles alike.
+    planned = [
+        _cell(row, chip, digests[chip.name] if chip else None, options, repeat)
+        for repeat in range(1, repeats + 1)
+        for row in rows
+        for chip in (None, *row.chips)
+    ]
+    cells = [cell for cell, _ in planned]
+    manifest = Manifest(
+        name=_printable(top, "name", top.optional_text("name") or path.stem),
+        cells=cells,
+        budgets=[_budget(one, cells) for one in top.tables("budgets")],
+        tolerance=_tolerance(top.table("tolerance")),
+    )
+    timeout_s = _positive(top, "timeout_s", int(TIMEOUT_S), 86400)
+    plans = {cell.id: plan for cell, plan in planned}
+    return Study(sources.origin, manifest, plans, timeout_s, frozenset(sources.used))
+
+
+@contextmanager
+def _at(where: Table, key: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise where.error(key, str(error)) from None
+
+
+def _positive(where: Table, key: str, default: int, most: int) -> int:
+    value = where.count(key, most) if key in where else default
+    if not value:
+        raise where.error(key, "must be at least 1")
+    return value
+
+
+def _printable(where: Table, key: str, name: str) -> str:
+    if not (name.strip() and name.isprintable() and len(name) <= 100):
+        raise where.error(key, "a name must be one line of 1 to 100 characters")
+    return name
+
+
+def _profiles(top: Table) -> list[Profile]:
+    names = top.texts("profiles")
+    if not names:
+        raise top.error("profiles", "missing; name chips from `swtpm-timing profiles list`")
+    with _at(top, "profiles"):
+        return [profiles.find(name) for name in dict.fromkeys(names)]
+
+
+def _options(top: Table) -> Options:
+    return Options(
+        seed=top.count("seed", 2**53) if "seed" in top else Options.seed,
+        scale=top.number("scale", MAX_SCALE) if "scale" in top else Options.scale,
+        mode=top.choice("mode", MODES) if "mode" in top else Options.mode,
+        variance=top.choice("variance", VARIANCES) if "variance" in top else Options.variance,
+    )
+
+
+def _rows(listed: Table, name: str, sources: Sources, chips: list[Profile]) -> Iterator[_Row]:
+    where = listed.table(_printable(listed, name, name))
+    scenario = _scenario(listed, name, sources)
+    versions = _versions(where, scenario, chips)
+    if not versions:
+        wanted = " or ".join(_own_versions(where, scenario))
+        raise listed.error(name, f"runs on TPM {wanted}, but none of the profiles is for that")
+    inputs_digest = hashlib.sha256(canonical([scenario.inputs()])).hexdigest()
+    for version, given in itertools.product(versions, _grid(where, scenario)):
+        with _at(listed, name):
+            stock = runner.plan(scenario, None, version, given)
+        fitting = [chip for chip in chips if chip.tpm_version in (None, version)]
+        shown = {key: stock.parameters[key] for key in given}
+        yield _Row(Workload(name, version, shown), stock, inputs_digest, fitting)
+
+
+def _scenario(listed: Table, name: str, sources: Sources) -> Scenario:
+    where = listed.table(name)
+    where.allow_only(("command", "folder", *_SCENARIO_KEYS, *applications.GUEST_KEYS))
+    if "command" in where:
+        if "folder" in where:
+            raise where.error("folder", "is for a scenario in Python; it cannot go with `command`")
+        return applications.read(where, sources, where.text("command"))
+    for key in applications.GUEST_KEYS:
+        if key in where:
+            raise where.error(key, "is for an application of your own, which needs a `command`")
+    if "folder" in where:
+        folder = sources.path(where, "folder", where.text("folder"))
+        sources.under(where, "folder", folder)
+        with _at(where, "folder"):
+            return definition.load(folder)
+    shipped = {one.name: one for one in definition.shipped()}
+    if name not in shipped:
+        cause = f"no shipped scenario has this name{suggestion(name, shipped)}"
+        raise listed.error(name, f"{cause}; one of your own needs a `command` or a `folder`")
+    return shipped[name]
+
+
+def _own_versions(where: Table, scenario: Scenario) -> list[str]:
+    if "tpm_version" not in where:
+        return list(scenario.tpm_versions)
+    asked = list(dict.fromkeys(map(str, where.values("tpm_version"))))
+    if not set(asked) <= set(scenario.tpm_versions):
+        allowed = " or ".join(f'"{version}"' for version in scenario.tpm_versions)
+        raise where.error("tpm_version", f"must be {allowed}")
+    return asked
+
+
+def _versions(where: Table, scenario: Scenario, chips: list[Profile]) -> list[str]:
+    """A profile that fits either version runs on those asked for, or else beside the others."""
+    own = _own_versions(where, scenario)
+    stated = {chip.tpm_version for chip in chips}
+    if None in stated and "tpm_version" in where:
+        return own
+    return [version for version in own if version in stated] or (own[:1] if None in stated else [])
+
+
+def _grid(where: Table, scenario: Scenario) -> list[dict[str, Value]]:
+    given = where.table("parameters")
+    axes: dict[str, list[Value]] = {}
+    for name in given:
+        values = given.values(name)
+        with _at(given, name):
+            if isinstance(scenario, Application) and not _VARIABLE.fullmatch(name):
+                raise InputError("names a shell variable, so use letters, digits and _")
+            axes[name] = list(dict.fromkeys(scenario.values({name: one})[name] for one in values))
+    if math.prod(map(len, axes.values())) > MAX_CELLS:
+        raise where.error("parameters", f"they make more than the limit of {MAX_CELLS} cells")
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def _cell(
+    row: _Row, chip: Profile | None, digest: str | None, options: Options, repeat: int
+) -> tuple[Cell, runner.Plan]:
+    options = replace(options, seed=options.seed + repeat - 1) if chip else Options()
+    name = chip.name if chip else None
+    identity = canonical([row.workload, row.inputs_digest, name, digest, options, repeat])
+    cell_id = hashlib.sha256(identity).hexdigest()[:16]
+    cell = Cell(cell_id, row.workload, name, digest, options, repeat)
+    return cell, replace(row.stock, profile=chip, options=options)
+
+
+def _budget(where: Table, cells: list[Cell]) -> Budget:
+    where.allow_only(Budget.__struct_fields__)
+    budget = Budget(
+        scenario=_one_of(where, "scenario", {cell.workload.scenario for cell in cells}),
+        profile=_one_of(where, "profile", {cell.profile for cell in cells if cell.profile}),
+        phase=where.optional_text("phase"),
+        command=_one_of(where, "command", set(COMMANDS)),
+        max_charged_ms=where.optional_number("max_charged_ms"),
+        max_count=where.count("max_count") if "max_count" in where else None,
+    )
+    if budget.max_charged_ms is None and budget.max_count is None:
+        raise where.error("max_charged_ms", "missing; a budget needs this, max_count or both")
+    versions = {cell.workload.tpm_version for cell in cells if budget.covers(cell)}
+    if not versions:
+        raise where.error("profile", f"{budget.scenario} does not run on {budget.profile}")
+    if budget.command and ("2.0" if budget.command.startswith("TPM2_") else "1.2") not in versions:
+        raise where.error("command", f"TPM {versions.pop()} has no {budget.command}")
+    return budget
+
+
+def _one_of(where: Table, key: str, known: set[str]) -> str | None:
+    value = where.optional_text(key)
+    if value is None or value in known:
+        return value
+    raise where.error(key, f"this study has no {key} {value!r}{suggestion(value, known)}")
+
+
+def _tolerance(where: Table) -> Tolerance:
+    where.allow_only(Tolerance.__struct_fields__)
+    return Tolerance(**{key: where.number(key) for key in where})

@@ -1,0 +1,103 @@
+"""Runs a study's cells on this machine, one after another in one temporary lab."""
+
+import platform
+import subprocess
+import time
+from datetime import UTC, datetime
+from functools import cache
+from importlib.metadata import version
+
+from swtpm_timing import traces
+from swtpm_timing.errors import Error
+from swtpm_timing.guests import Progress, accelerator
+from swtpm_timing.scenarios import runner
+from swtpm_timing.studies import store
+from swtpm_timing.studies.definition import Study
+from swtpm_timing.studies.results import Cell, Outcome, Workload
+from swtpm_timing.studies.store import Store
+from swtpm_timing.virt.lab import Lab, temporary_lab
+
+
+class Schedule:
+    """The cells that have yet to run, and the account of those that did."""
+
+    def __init__(self, study: Study, results: Store, progress: Progress) -> None:
+        cells = study.manifest.cells
+        self.waiting = [cell for cell in cells if not results.has(cell)]
+        self._results, self._progress = results, progress
+        self._total, self._done = len(cells), len(cells) - len(self.waiting)
+        self._ended: list[float] = []
+        if self._done:
+            progress(f"{self._done} of {self._total} cells are finished in {results.folder}")
+
+    def settle(self, cell: Cell, where: str = "") -> None:
+        """Report on a cell that has ended, well or not."""
+        self._done += 1
+        self._ended.append(time.monotonic())
+        title = f"[{self._done}/{self._total}] {cell}{where}"
+        if self._results.has(cell):
+            # Counted from the end of the first cell, which may have had to build the guest.
+            each_s = (self._ended[-1] - self._ended[0]) / max(len(self._ended) - 1, 1)
+            left_min = each_s * (self._total - self._done) / 60
+            self._progress(
+                f"{title}: done" + (f", about {left_min:.0f} min left" if left_min >= 1 else "")
+            )
+            return
+        self._progress(f"{title}: {self._results.failure_of(cell)}")
+        if cell.profile is None:
+            self._give_up(cell.workload)
+
+    def _give_up(self, workload: Workload) -> None:
+        rest = [cell for cell in self.waiting if cell.workload != workload]
+        if dropped := len(self.waiting) - len(rest):
+            self._progress(f"It fails on stock swtpm, so its other {dropped} cells are left out")
+        self._total -= dropped
+        self.waiting[:] = rest
+
+
+def run(study: Study, results: Store, progress: Progress) -> None:
+    """Run what is not finished. A cell that fails is recorded as such, and the others go on."""
+    schedule = Schedule(study, results, progress)
+    if not schedule.waiting:
+        return
+    with temporary_lab() as lab:
+        while schedule.waiting:
+            cell = schedule.waiting.pop(0)
+            _run_cell(lab, study, cell, results, progress)
+            schedule.settle(cell)
+
+
+def run_one(study: Study, cell: Cell, results: Store, progress: Progress) -> None:
+    with temporary_lab() as lab:
+        _run_cell(lab, study, cell, results, progress)
+
+
+def _run_cell(lab: Lab, study: Study, cell: Cell, results: Store, progress: Progress) -> None:
+    plan = study.plans[cell.id]
+    with results.filling(cell) as folder:
+        try:
+            runner.prepare(lab, plan.scenario, plan.tpm_version, progress)
+            result = runner.execute(lab, plan, timeout_s=study.timeout_s, keep=folder)
+        except Error as error:
+            (folder / store.ERROR).write_text(str(error), "utf-8")
+            return
+        versions = dict(_stack_versions())
+        for trace in folder.glob("*.trace.jsonl"):
+            versions |= traces.read(trace).header["versions"]
+        outcome = Outcome(
+            cell=cell,
+            host=platform.node(),
+            finished=datetime.now(UTC).isoformat(timespec="seconds"),
+            versions=versions,
+            result=result,
+        )
+        store.write(folder / store.OUTCOME, outcome)
+
+
+@cache
+def _stack_versions() -> dict[str, str]:
+    versions = {"swtpm-timing": version("swtpm-timing"), "host kernel": platform.release()}
+    for name, program in {"swtpm": "swtpm", "QEMU": accelerator.QEMU, "libvirt": "virsh"}.items():
+        words = subprocess.check_output([program, "--version"], text=True).split()
+        versions[name] = next(word for word in words if word[0].isdigit()).rstrip(",")
+    return versions

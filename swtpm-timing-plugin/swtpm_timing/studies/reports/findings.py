@@ -1,0 +1,138 @@
+"""What a maintainer would act on."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from swtpm_timing import measurements
+from swtpm_timing.pricing import Work
+from swtpm_timing.studies.reports.ranking import Chip, Rank
+from swtpm_timing.studies.reports.tally import Tally
+from swtpm_timing.studies.reports.units import duration, listing
+from swtpm_timing.studies.results import Finished
+
+# ECC is worth a word if it is this many times faster, and saves this much.
+_ECC_FACTOR, _ECC_SAVING_MS = 2, 100
+_ECC_OPS = {
+    "rsa_keygen": "ecc_keygen_p256",
+    "rsa_derive": "ecc_keygen_p256",
+    "rsa_sign": "ecc_sign_p256",
+    "rsa_verify": "ecc_verify_p256",
+    "rsa_decrypt": "ecc_multiply_p256",
+}
+_SIGNATURES = ("TPM2_Sign", "TPM2_VerifySignature")
+_WITHOUT_ECC_FORM = ("TPM2_RSA_Encrypt", "TPM2_RSA_Decrypt")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`kind` is repeated-primary, rsa-key, time-out or varies."""
+
+    kind: str
+    commands: list[str]
+    text: str
+
+
+def repeated_primaries(tally: Tally, chips: Sequence[Chip]) -> Iterator[Finding]:
+    repeats: dict[tuple[str, str], list[tuple[Work, int]]] = {}
+    for work, count in tally.repeated_primaries():
+        repeats.setdefault((work.command, work.variant), []).append((work, count - 1))
+    for (command, variant), wasted in repeats.items():
+        calls = sum(count + 1 for _, count in wasted)
+        keys = f"the same {variant} primary key"
+        if len(wasted) > 1:
+            keys = f"the same {len(wasted)} {variant} primary keys"
+        costs = [f"{duration(chip.mean_ms(wasted))} on {chip.profile.name}" for chip in chips]
+        text = (
+            f"{command} derives {keys} {calls} times. Deriving once, and keeping the key with"
+            f" TPM2_EvictControl or as a saved context, would save about {listing(costs)}."
+        )
+        yield Finding("repeated-primary", [command], text)
+
+
+def rsa_keys(tally: Tally, chips: Sequence[Chip]) -> Iterator[Finding]:
+    rsa = [
+        (work, count)
+        for work, count in tally.works
+        if work.command.startswith("TPM2_")
+        and work.command not in _WITHOUT_ECC_FORM
+        and any(op.rpartition("_")[0] in _ECC_OPS for op in work.ops)
+    ]
+    ecc = [(_with_ecc(work), count) for work, count in rsa]
+    gains = []
+    for chip in chips:
+        rsa_ms, ecc_ms = chip.mean_ms(rsa), chip.mean_ms(ecc)
+        if rsa_ms >= max(_ECC_FACTOR * ecc_ms, ecc_ms + _ECC_SAVING_MS):
+            gains.append(f"{duration(ecc_ms)} instead of {duration(rsa_ms)} on {chip.profile.name}")
+    if gains:
+        commands = sorted({work.command for work, _ in rsa})
+        text = (
+            f"RSA keys are made or used in {listing(commands)}. With ECC P-256 keys, those commands"
+            f" would take about {listing(gains)}."
+        )
+        yield Finding("rsa-key", commands, text)
+
+
+def _with_ecc(work: Work) -> Work:
+    ops: dict[str, int] = {}
+    for op, count in work.ops.items():
+        twin = _ECC_OPS.get(op.rpartition("_")[0], op)
+        ops[twin] = ops.get(twin, 0) + count
+    variant = "p256:ecdsa" if work.command in _SIGNATURES else "p256"
+    return replace(work, ops=ops, variant=variant)
+
+
+def time_outs(ranks: Sequence[Rank], tpm_version: str, studied: Sequence[str]) -> Iterator[Finding]:
+    """Name the chips on which one call can outlast a guest's patience; the study's own first."""
+    ranks = sorted(ranks, key=lambda rank: (rank.profile not in studied, -rank.worst_ms))
+    commands = sorted(ranks[0].worst_by_command_ms) if ranks else []
+    for guest in measurements.figures("guest-time-limits")["guest"]:
+        if guest["tpm_version"] != tpm_version:
+            continue
+        for command in commands:
+            limit_ms = guest["commands_ms"].get(command, guest.get("other_ms"))
+            over = [
+                f"{rank.profile} ({duration(rank.worst_by_command_ms[command])})"
+                for rank in ranks
+                if limit_ms and rank.worst_by_command_ms[command] > limit_ms
+            ]
+            if over:
+                text = (
+                    f"{guest['name']} gives up on {command} after {duration(limit_ms)}."
+                    f" At worst it takes longer on {listing(over)}."
+                )
+                yield Finding("time-out", [command], text)
+
+
+def variation(runs: Sequence[Finished], tallies: Sequence[Tally]) -> Iterator[Finding]:
+    """Say so if the runs of one workload did not all send the same commands."""
+    commands = sorted({command for tally in tallies for command in tally.fingerprints})
+    varying = [one for one in commands if len({each.fingerprints[one] for each in tallies}) > 1]
+    if not varying:
+        return
+    ways = []
+    for command in varying:
+        counts = [
+            sum(row.count for row in run.tpm.commands if row.command == command) for run in runs
+        ]
+        if min(counts) < max(counts):
+            ways.append(f"{command} ran {min(counts)} to {max(counts)} times")
+        else:
+            ways.append(f"{command} differed in its sizes, work or outcome")
+    text = (
+        f"The commands vary between the {len(runs)} runs: {listing(ways)}. So the charged time"
+        " can differ when the study is run again, even with the same seeds."
+    )
+    yield Finding("varies", varying, text)
+
+
+def idle_time(tally: Tally, chips: Sequence[Chip]) -> Iterator[Finding]:
+    """Say so if a chip's charges hang on the clock, as they do once its pool of primes runs low."""
+    for chip in chips:
+        for op, cost in chip.profile.costs.items():
+            keys = [(work, count) for work, count in tally.works if op in work.ops]
+            if cost.pool_primes and 2 * sum(count for _, count in keys) > cost.pool_primes:
+                text = (
+                    f"{chip.profile.name} looks for primes while idle, and this run needs more than"
+                    " it keeps ready. So its charges depend on the guest's speed, and vary."
+                )
+                yield Finding("varies", sorted({work.command for work, _ in keys}), text)

@@ -1,0 +1,176 @@
+"""Everything that a report says, as plain data. Its JSON is this."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from swtpm_timing import table
+from swtpm_timing.studies import budgets, checks
+from swtpm_timing.studies.checks import Check
+from swtpm_timing.studies.reports import findings, ranking, series, tally
+from swtpm_timing.studies.reports.findings import Finding
+from swtpm_timing.studies.reports.ranking import Chip, Rank
+from swtpm_timing.studies.reports.series import Series
+from swtpm_timing.studies.reports.timeline import Timeline
+from swtpm_timing.studies.reports.units import listing
+from swtpm_timing.studies.results import Cell, Finished, Results, Workload
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Section:
+    """One workload. The ranking is of the first run under the profile `ranked_from`."""
+
+    workload: Workload
+    series: list[Series]
+    findings: list[Finding]
+    ranking: list[Rank]
+    ranked_from: str | None
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What a rerun of one cell needs, and the total that it should give."""
+
+    cell: Cell
+    charged_ms: float | None
+    image_digest: str
+    accelerator: str
+    host: str
+    finished: str
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Report:
+    name: str
+    notes: list[str]
+    checks: list[Check]
+    workloads: list[Section]
+    cells: list[Provenance]
+    timelines: dict[tuple[Workload, str], Timeline]  # of each series' first run; not in the JSON
+
+    def as_json(self) -> dict[str, Any]:
+        shown = {name: value for name, value in vars(self).items() if name != "timelines"}
+        return {"format": FORMAT, **msgspec.to_builtins(shown)}
+
+
+def build(results: Results) -> Report:
+    timed = [run.cell for run in results.finished if run.cell.profile]
+    versions = {cell.workload.tpm_version for cell in timed}
+    chips = ranking.chips(versions, timed[0].options.scale) if timed else {}
+    timelines = {key: Timeline(runs[0].result.phases) for key, runs in results.series().items()}
+    by_workload: dict[Workload, list[Finished]] = {}
+    for run in results.finished:
+        by_workload.setdefault(run.cell.workload, []).append(run)
+    return Report(
+        name=results.manifest.name,
+        notes=list(_notes(results, chips)),
+        checks=checks.completeness(results) + budgets.check(results),
+        workloads=[_section(runs, chips, timelines) for runs in by_workload.values()],
+        cells=[_provenance(run) for run in results.finished],
+        timelines=timelines,
+    )
+
+
+def _section(
+    runs: list[Finished], chips: dict[str, Chip], timelines: dict[tuple[Workload, str], Timeline]
+) -> Section:
+    workload = runs[0].cell.workload
+    groups: dict[str | None, list[Finished]] = {}
+    for run in sorted(runs, key=lambda run: run.cell.profile is not None):
+        groups.setdefault(run.cell.profile, []).append(run)
+    rows = [series.summarize(own, groups.get(None, [])) for own in groups.values()]
+    names = [name for name in groups if name]
+    if not names:
+        return Section(workload, rows, [], [], None)
+
+    timed = [run for name in names for run in groups[name]]
+    tallies = [
+        tally.read(run, timelines[workload, name] if run is groups[name][0] else None)
+        for name in names
+        for run in groups[name]
+    ]
+    first = tallies[0]
+    ranks = ranking.rank(first.works, workload.tpm_version, chips.values())
+    studied = [chips[name] for name in names if name in chips]
+    # A study of `instant` alone names no chip, so a middling one stands for them all.
+    examples = studied or [chips[rank.profile] for rank in ranks[len(ranks) // 2 :][:1]]
+    found = [
+        *findings.repeated_primaries(first, examples),
+        *findings.rsa_keys(first, examples),
+        *findings.time_outs(ranks, workload.tpm_version, names),
+        *findings.variation(timed, tallies),
+        *findings.idle_time(first, studied),
+    ]
+    return Section(workload, rows, found, ranks, names[0])
+
+
+def _provenance(run: Finished) -> Provenance:
+    outcome, result = run.outcome, run.result
+    return Provenance(
+        cell=run.cell,
+        charged_ms=result.tpm.charged_ms if result.tpm else None,
+        image_digest=result.image_digest,
+        accelerator=result.accelerator,
+        host=outcome.host,
+        finished=outcome.finished,
+        versions=outcome.versions,
+    )
+
+
+def _notes(results: Results, chips: dict[str, Chip]) -> Iterator[str]:
+    runs = results.finished
+    if results.unfinished:
+        yield f"Only {len(runs)} of the study's {len(results.manifest.cells)} cells are finished."
+    if any(run.result.accelerator == "tcg" for run in runs):
+        yield (
+            "The guest's CPU was emulated (TCG). Time outside the TPM is many times longer than on"
+            " real hardware; the charged time is not affected."
+        )
+    if any(run.result.accelerator == "kvm" for run in runs):
+        yield "The guest ran on the host's CPU (KVM)."
+    yield from _notes_on_options(runs)
+    if len(hosts := sorted({run.outcome.host for run in runs})) > 1:
+        yield (
+            f"The cells ran on {listing(hosts)}. Charged times compare across hosts; elapsed times"
+            " and overheads only as far as the hosts are alike."
+        )
+    elif len({(run.cell.workload, run.result.image_digest) for run in runs}) > len(
+        {run.cell.workload for run in runs}
+    ):
+        yield "A guest's image was rebuilt during the study, so its cells did not all start alike."
+    digests = {run.cell.profile: run.cell.profile_digest for run in runs}
+    for name, chip in chips.items():
+        if name in digests and digests[name] != table.digest(chip.profile):
+            yield f"{name} has changed since the run. The ranking and findings use it as it is now."
+
+
+def _notes_on_options(runs: list[Finished]) -> Iterator[str]:
+    timed = [run for run in runs if run.cell.profile]
+    if not timed:
+        return
+    options = timed[0].cell.options
+    if options.scale != 1:
+        yield f"Every charge is multiplied by {options.scale:g}."
+    if options.variance != "sampled":
+        yield f"Every command was charged its {options.variance} time."
+    if options.mode == "account":
+        yield (
+            "In account mode nothing waited. The time elapsed is worked out, as the time seen plus"
+            " the time charged, and shows no time-out, retry or race."
+        )
+    charged = [run.tpm for run in timed if run.tpm.charged_ms and options.mode == "delay"]
+    if late := sum(tpm.late for tpm in charged):
+        yield (
+            f"{late} of {sum(tpm.count for tpm in charged)} replies came over 1 ms late, because"
+            " the host was busy or slower than the chip. That lengthens the time elapsed, but not"
+            " the time charged."
+        )
+    if interrupted := sum(run.tpm.interrupted for run in timed):
+        yield f"{interrupted} waits were cut short by a control message or a closed socket."
+    if all(run.cell.repeat == 1 for run in timed):
+        yield "One repeat gives no confidence interval."

@@ -1,0 +1,179 @@
+"""The repeats of one workload under one profile, as means with confidence intervals."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+
+from scipy.special import stdtrit
+
+from swtpm_timing.pricing import BASES
+from swtpm_timing.scenarios.results import Phase
+from swtpm_timing.studies.results import Finished
+
+CONFIDENCE = 0.95
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A mean, and half the width of its confidence interval (Student's t). One repeat has none."""
+
+    mean: float
+    margin: float | None
+
+    @classmethod
+    def of(cls, samples: Sequence[float]) -> "Estimate":
+        if len(samples) < 2:
+            return cls(_mean(samples), None)
+        t = float(stdtrit(len(samples) - 1, (1 + CONFIDENCE) / 2))
+        return cls(_mean(samples), round(t * stdev(samples) / math.sqrt(len(samples)), 6))
+
+
+@dataclass(frozen=True)
+class CommandRow:
+    """Means for one run. `max_ms` is the dearest call of any repeat, `basis` the weakest."""
+
+    command: str
+    count: float
+    charged_ms: float
+    max_ms: float
+    charged_mj: float | None
+    basis: str
+
+
+@dataclass(frozen=True)
+class PhaseRow:
+    name: str
+    kind: str
+    count: float | None
+    charged_ms: float | None
+    other_ms: float | None
+    elapsed_ms: float
+
+
+@dataclass(frozen=True)
+class Tpm:
+    """What the traces show of the trusted phases. `late` counts the replies of all repeats."""
+
+    count: float
+    charged_ms: Estimate
+    charged_mj: float | None
+    basis_ms: dict[str, float]
+    other_ms: float
+    late: int
+    commands: list[CommandRow]
+
+
+@dataclass(frozen=True)
+class Series:
+    """Stock swtpm has no `profile` and no `tpm`. `overhead_ms` is the time elapsed beyond its."""
+
+    profile: str | None
+    repeats: int
+    elapsed_ms: Estimate
+    overhead_ms: Estimate | None
+    tpm: Tpm | None
+    phases: list[PhaseRow]
+    metrics: dict[str, Estimate | str]
+
+
+def summarize(runs: Sequence[Finished], stock: Sequence[Finished]) -> Series:
+    profile = runs[0].cell.profile
+    stock_ms = {run.cell.repeat: _elapsed_ms(run) for run in stock if profile}
+    beyond = [
+        _elapsed_ms(run) - stock_ms[run.cell.repeat] for run in runs if run.cell.repeat in stock_ms
+    ]
+    return Series(
+        profile=profile,
+        repeats=len(runs),
+        elapsed_ms=Estimate.of([_elapsed_ms(run) for run in runs]),
+        overhead_ms=Estimate.of(beyond) if beyond else None,
+        tpm=_tpm(runs) if profile else None,
+        phases=_phases(runs),
+        metrics=_metrics(runs),
+    )
+
+
+def _mean(samples: Sequence[float]) -> float:
+    return round(fmean(samples), 6)
+
+
+def _trusted(run: Finished) -> list[Phase]:
+    return [phase for phase in run.result.phases if phase.kind == "trusted"]
+
+
+def _elapsed_ms(run: Finished) -> float:
+    return sum(_phase_ms(run, phase) for phase in _trusted(run))
+
+
+def _phase_ms(run: Finished, phase: Phase) -> float:
+    """In account mode nothing waited, so add what a wait would have added."""
+    if phase.tpm and run.cell.options.mode == "account":
+        return phase.elapsed_ms + max(0.0, phase.tpm.charged_ms - phase.tpm.delivered_ms)
+    return phase.elapsed_ms
+
+
+def _tpm(runs: Sequence[Finished]) -> Tpm:
+    totals = [run.tpm for run in runs]
+    energies = [total.charged_mj for total in totals if total.charged_mj is not None]
+    return Tpm(
+        count=_mean([total.count for total in totals]),
+        charged_ms=Estimate.of([total.charged_ms for total in totals]),
+        charged_mj=_mean(energies) if energies else None,
+        basis_ms={basis: _mean([total.basis_ms[basis] for total in totals]) for basis in BASES},
+        other_ms=_mean([sum(phase.other_ms or 0.0 for phase in _trusted(run)) for run in runs]),
+        late=sum(total.late for total in totals),
+        commands=_commands(runs),
+    )
+
+
+def _commands(runs: Sequence[Finished]) -> list[CommandRow]:
+    every = [row for run in runs for row in run.tpm.commands]
+    merged = []
+    for command in {row.command for row in every}:
+        rows = [row for row in every if row.command == command]
+        energies = [row.charged_mj for row in rows if row.charged_mj is not None]
+        merged.append(
+            CommandRow(
+                command=command,
+                count=round(sum(row.count for row in rows) / len(runs), 6),
+                charged_ms=round(sum(row.charged_ms for row in rows) / len(runs), 6),
+                max_ms=max(row.max_ms for row in rows),
+                charged_mj=round(sum(energies) / len(runs), 6) if energies else None,
+                basis=max((row.basis for row in rows), key=BASES.index),
+            )
+        )
+    return sorted(merged, key=lambda row: (-row.charged_ms, row.command))
+
+
+def _phases(runs: Sequence[Finished]) -> list[PhaseRow]:
+    by_name: dict[str, list[tuple[Finished, Phase]]] = {}
+    for run in runs:
+        for phase in run.result.phases:
+            by_name.setdefault(phase.name, []).append((run, phase))
+    rows = []
+    for name, seen in by_name.items():
+        traced = [(phase.tpm, phase.other_ms or 0.0) for _, phase in seen if phase.tpm]
+        rows.append(
+            PhaseRow(
+                name=name,
+                kind=seen[0][1].kind,
+                count=_mean([tpm.count for tpm, _ in traced]) if traced else None,
+                charged_ms=_mean([tpm.charged_ms for tpm, _ in traced]) if traced else None,
+                other_ms=_mean([other_ms for _, other_ms in traced]) if traced else None,
+                elapsed_ms=_mean([_phase_ms(run, phase) for run, phase in seen]),
+            )
+        )
+    return rows
+
+
+def _metrics(runs: Sequence[Finished]) -> dict[str, Estimate | str]:
+    metrics: dict[str, Estimate | str] = {}
+    for name in {name: None for run in runs for name in run.result.metrics}:
+        values = [run.result.metrics[name] for run in runs if name in run.result.metrics]
+        numbers = [value for value in values if not isinstance(value, str)]
+        is_text = len(numbers) < len(values)
+        metrics[name] = (
+            ", ".join(dict.fromkeys(map(str, values))) if is_text else Estimate.of(numbers)
+        )
+    return metrics

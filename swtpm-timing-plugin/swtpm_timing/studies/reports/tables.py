@@ -1,0 +1,154 @@
+"""A report's tables, the same in the terminal, in Markdown and on the page."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from swtpm_timing.pricing import BASES
+from swtpm_timing.studies.checks import Check
+from swtpm_timing.studies.reports.report import Report, Section
+from swtpm_timing.studies.reports.series import CONFIDENCE, Estimate, Series, Tpm
+from swtpm_timing.studies.results import STOCK
+
+LEGEND = (
+    "Figures are means for one run of the trusted phases, and ± gives a"
+    f" {CONFIDENCE:.0%} confidence interval over the repeats. Charged is the chip's time, which"
+    " does not depend on the host. Guest is the time spent outside the TPM. Overhead is the time"
+    " elapsed beyond stock swtpm's."
+)
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first `labels` columns hold words, and the others figures."""
+
+    headers: Sequence[str]
+    rows: list[list[str]]
+    labels: int = 1
+
+    @property
+    def alignments(self) -> list[str]:
+        return ["left" if at < self.labels else "right" for at in range(len(self.headers))]
+
+
+def _ms(value: float | None) -> str:
+    return "-" if value is None else f"{value:z,.1f}"
+
+
+def _count(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.1f}".removesuffix(".0")
+
+
+def _estimate(value: Estimate | None, form: str = "z,.0f") -> str:
+    if value is None:
+        return "-"
+    return f"{value.mean:{form}}" + ("" if value.margin is None else f" ± {value.margin:{form}}")
+
+
+def _share(part: float, whole: float) -> str:
+    return f"{part / whole:z.0%}" if whole else "-"
+
+
+def overview(section: Section) -> Table:
+    energy = any(row.tpm and row.tpm.charged_mj is not None for row in section.series)
+    headers = ["profile", "runs", "commands", "charged ms", *(["mJ"] if energy else [])]
+    headers += ["guest ms", "elapsed ms", "overhead ms", *BASES]
+    rows = []
+    for row in section.series:
+        tpm = row.tpm
+        rows.append(
+            [
+                *(row.profile or STOCK, str(row.repeats), _count(tpm.count if tpm else None)),
+                _estimate(tpm.charged_ms if tpm else None),
+                *([_ms(tpm.charged_mj if tpm else None)] if energy else []),
+                f"{tpm.other_ms:,.0f}" if tpm else "-",
+                *(_estimate(row.elapsed_ms), _estimate(row.overhead_ms)),
+                *(_share(tpm.basis_ms[one], tpm.charged_ms.mean) if tpm else "-" for one in BASES),
+            ]
+        )
+    return Table(headers, rows)
+
+
+def phases(series: Series) -> Table:
+    return Table(
+        ("phase", "kind", "commands", "charged ms", "guest ms", "elapsed ms"),
+        [
+            [
+                *(row.name, row.kind, _count(row.count)),
+                *(_ms(row.charged_ms), _ms(row.other_ms), _ms(row.elapsed_ms)),
+            ]
+            for row in series.phases
+        ],
+        labels=2,
+    )
+
+
+def commands(tpm: Tpm) -> Table:
+    energy = tpm.charged_mj is not None
+    return Table(
+        ("command", "basis", "calls", "charged ms", "share", "longest ms", *["mJ"] * energy),
+        [
+            [
+                *(row.command, row.basis, _count(row.count), _ms(row.charged_ms)),
+                *(_share(row.charged_ms, tpm.charged_ms.mean), _ms(row.max_ms)),
+                *[_ms(row.charged_mj)] * energy,
+            ]
+            for row in tpm.commands
+        ],
+        labels=2,
+    )
+
+
+def metrics(section: Section) -> Table:
+    names = {name: None for row in section.series for name in row.metrics}
+    rows = [
+        [name]
+        + [
+            value if isinstance(value, str) else _estimate(value, "z,.2f")
+            for value in (row.metrics.get(name) for row in section.series)
+        ]
+        for name in names
+    ]
+    return Table(["metric", *(row.profile or STOCK for row in section.series)], rows)
+
+
+def ranking(section: Section) -> Table:
+    energy = any(rank.energy_mj is not None for rank in section.ranking)
+    return Table(
+        ("rank", "profile", "mean ms", "worst ms", "assumed", *["mJ"] * energy),
+        [
+            [
+                *(str(number), rank.profile, _ms(rank.mean_ms), _ms(rank.worst_ms)),
+                *(_share(rank.assumed_ms, rank.mean_ms), *[_ms(rank.energy_mj)] * energy),
+            ]
+            for number, rank in enumerate(section.ranking, 1)
+        ],
+        labels=2,
+    )
+
+
+def verdicts(checks: Sequence[Check]) -> Table:
+    rows = [
+        [
+            "FAILED" if check.verdict == "failed" else check.verdict,
+            *(check.subject, check.name, check.detail.partition("\n")[0]),
+        ]
+        for check in checks
+    ]
+    return Table(("verdict", "of", "check", "found"), rows, labels=4)
+
+
+def provenance(report: Report) -> Table:
+    """One row for the repeats that differ in nothing but the seed."""
+    seeds: dict[tuple[str, ...], list[str]] = {}
+    for one in report.cells:
+        cell = one.cell
+        digest = (cell.profile_digest or "-").removeprefix("sha256:")
+        key = (
+            *(str(cell.workload), cell.profile or STOCK, digest[:12], one.image_digest[:12]),
+            *(one.accelerator, one.host),
+            ", ".join(f"{name} {version}" for name, version in one.versions.items()),
+        )
+        seeds.setdefault(key, []).extend([str(cell.options.seed)] if cell.profile else [])
+    headers = ("workload", "profile", "seeds", "digest", "image", "CPU", "host", "versions")
+    rows = [[*key[:2], ", ".join(own) or "-", *key[2:]] for key, own in seeds.items()]
+    return Table(headers, rows, labels=len(headers))

@@ -1,0 +1,114 @@
+"""The work of a cell's trusted phases, with equal commands counted together.
+
+A run of a million commands has few kinds of work, so a tally is priced on any chip in a moment.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+from swtpm_timing import traces
+from swtpm_timing.errors import InputError
+from swtpm_timing.pricing import Work
+from swtpm_timing.studies.reports.timeline import Timeline
+from swtpm_timing.studies.results import Finished
+
+# Beyond so many kinds of work, those of nearly the same size are priced at their mean.
+MAX_KINDS = 1000
+
+_BATCH = 50_000
+
+# The command, its variant, its return code, the bytes in and out, and then each op and its count.
+_Kind = tuple[str, str, int, int, int, tuple[tuple[str, int], ...]]
+
+
+@dataclass
+class Tally:
+    """`works` holds each kind with its count. A key from primes is alone, in order, with the idle
+    time since the one before, because a chip may have used that time to look for them."""
+
+    works: list[tuple[Work, int]] = field(default_factory=list)
+    primaries: Counter[tuple[str, str, _Kind]] = field(default_factory=Counter)  # guest, template
+    fingerprints: Counter[str] = field(default_factory=Counter)  # equal where the work was equal
+
+    def repeated_primaries(self) -> Iterator[tuple[Work, int]]:
+        for (_, _, kind), count in self.primaries.items():
+            if count > 1:
+                yield _work(kind), count
+
+
+def read(run: Finished, timeline: Timeline | None = None) -> Tally:
+    tally, kinds, merged = Tally(), Counter[_Kind](), _Merged()
+    idle_ms = 0.0
+    for guest, record in _trusted(run, timeline):
+        ops = record.ops
+        kind = (
+            *(record.command, record.variant, record.rc, record.in_bytes, record.out_bytes),
+            tuple(ops.items()),
+        )
+        tally.fingerprints[record.command] += hash((kind, record.template))
+        if record.template and not record.rc:
+            tally.primaries[guest, record.template, kind] += 1
+        idle_ms += record.idle_ms
+        if ops and len(tally.works) < MAX_KINDS and any("rsa_keygen" in op for op in ops):
+            tally.works.append((replace(_work(kind), idle_ms=idle_ms), 1))
+            idle_ms = 0.0
+            continue
+        kinds[kind] += 1
+        if len(kinds) > _BATCH:
+            merged.take(kinds)
+    if merged.sums or len(kinds) > MAX_KINDS:
+        merged.take(kinds)
+    tally.works += [*merged.means(), *((_work(kind), count) for kind, count in kinds.items())]
+    return tally
+
+
+def _trusted(run: Finished, timeline: Timeline | None) -> Iterator[tuple[str, traces.Record]]:
+    for guest, path in run.traces.items():
+        records, at = iter(traces.read(path)), 1
+        for phase in run.result.phases:
+            first, stop = phase.seqs.get(guest, (at, at))
+            if not at <= first <= stop:
+                raise InputError(f"{path.parent}: the phases' commands overlap")
+            seen, trusted = 0, phase.kind == "trusted"
+            for record in islice(records, first - at, stop - at):
+                seen += 1
+                if timeline:
+                    timeline.add(guest, record)
+                if trusted:
+                    yield guest, record
+            if seen < stop - first:
+                raise InputError(f"{path}: commands are missing; delete its folder and run again")
+            at = stop
+
+
+def _work(kind: _Kind) -> Work:
+    command, variant, rc, in_bytes, out_bytes, ops = kind
+    return Work(command, in_bytes, out_bytes, dict(ops), variant, rc)
+
+
+class _Merged:
+    """Sums of the kinds whose sizes agree in their leading bits. Prices are linear in sizes."""
+
+    def __init__(self) -> None:
+        self.sums: dict[tuple[object, ...], tuple[_Kind, list[int]]] = {}
+
+    def take(self, kinds: Counter[_Kind]) -> None:
+        for kind, count in kinds.items():
+            command, variant, rc, in_bytes, out_bytes, ops = kind
+            key = (
+                *(command, variant, rc != 0, in_bytes.bit_length(), out_bytes.bit_length()),
+                *[(op, size if size < 8 else 4 + size.bit_length()) for op, size in ops],
+            )
+            _, sums = self.sums.setdefault(key, (kind, [0] * (3 + len(ops))))
+            for index, size in enumerate((1, in_bytes, out_bytes, *[size for _, size in ops])):
+                sums[index] += size * count
+        kinds.clear()
+
+    def means(self) -> Iterator[tuple[Work, int]]:
+        for kind, (count, *sums) in self.sums.values():
+            in_bytes, out_bytes, *sizes = (round(total / count) for total in sums)
+            work = _work(kind)
+            ops = dict(zip(work.ops, sizes, strict=True))
+            yield replace(work, in_bytes=in_bytes, out_bytes=out_bytes, ops=ops), count

@@ -1,0 +1,139 @@
+"""What a study is made of, and what it leaves behind. All of these are stored, as JSON."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from swtpm_timing.options import Options
+from swtpm_timing.scenarios.application import text_of
+from swtpm_timing.scenarios.definition import Value
+from swtpm_timing.scenarios.results import Result
+from swtpm_timing.traces import Summary
+
+FORMAT = 1
+STOCK = "stock swtpm"
+
+
+class Workload(msgspec.Struct, frozen=True):
+    """A scenario with one value for each parameter, on one version of TPM."""
+
+    scenario: str
+    tpm_version: str
+    parameters: dict[str, Value]
+
+    def __hash__(self) -> int:
+        return hash((self.scenario, self.tpm_version, frozenset(self.parameters.items())))
+
+    def __str__(self) -> str:
+        settings = [f"{name}={text_of(value)}" for name, value in self.parameters.items()]
+        return f"{self.scenario} ({', '.join([f'TPM {self.tpm_version}', *settings])})"
+
+
+class Cell(msgspec.Struct, frozen=True):
+    """One run. `id` is a digest of all that decides its result. No profile means stock swtpm."""
+
+    id: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{16}\Z")]
+    workload: Workload
+    profile: str | None
+    profile_digest: str | None
+    options: Options
+    repeat: int  # from 1
+
+    def __str__(self) -> str:
+        return f"{self.workload} on {self.profile or STOCK}, repeat {self.repeat}"
+
+
+class Budget(msgspec.Struct, frozen=True):
+    """Limits on the cells, phases and commands named. None stands for all."""
+
+    scenario: str | None = None
+    profile: str | None = None
+    phase: str | None = None
+    command: str | None = None
+    max_charged_ms: float | None = None
+    max_count: int | None = None
+
+    def covers(self, cell: Cell) -> bool:
+        return (
+            cell.profile is not None
+            and self.scenario in (None, cell.workload.scenario)
+            and self.profile in (None, cell.profile)
+        )
+
+
+class Tolerance(msgspec.Struct, frozen=True):
+    """By how much a figure may grow before `compare` calls it a regression."""
+
+    charged_percent: float = 1.0
+    count_percent: float = 0.0
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    """study.json: what was asked for."""
+
+    format: int = FORMAT
+    name: str
+    cells: list[Cell]
+    budgets: list[Budget] = []
+    tolerance: Tolerance = Tolerance()
+
+
+class Outcome(msgspec.Struct, frozen=True, kw_only=True):
+    """cell.json: a finished cell, with what a rerun needs."""
+
+    format: int = FORMAT
+    cell: Cell
+    host: str
+    finished: str  # ISO 8601
+    versions: dict[str, str]
+    result: Result
+
+
+@dataclass(frozen=True)
+class Finished:
+    outcome: Outcome
+    traces: dict[str, Path]  # by guest
+
+    @property
+    def cell(self) -> Cell:
+        return self.outcome.cell
+
+    @property
+    def result(self) -> Result:
+        return self.outcome.result
+
+    @property
+    def tpm(self) -> Summary:
+        """The commands of the trusted phases. Stock swtpm shows none."""
+        return self.result.tpm or Summary()
+
+
+@dataclass(frozen=True)
+class Results:
+    """A study as far as it has run. `failures` holds messages by the cell's id."""
+
+    manifest: Manifest
+    finished: list[Finished]
+    failures: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def unfinished(self) -> list[Cell]:
+        done = {one.cell.id for one in self.finished}
+        return [cell for cell in self.manifest.cells if cell.id not in done]
+
+    def series(self) -> dict[tuple[Workload, str], list[Finished]]:
+        """Return the repeats of each workload under each profile, without stock swtpm's."""
+        groups: dict[tuple[Workload, str], list[Finished]] = {}
+        for one in self.finished:
+            if one.cell.profile:
+                groups.setdefault((one.cell.workload, one.cell.profile), []).append(one)
+        return groups
+
+
+def canonical(values: Iterable[object]) -> bytes:
+    """Spell plain values in one way, to be digested."""
+    return json.dumps(msgspec.to_builtins(list(values)), sort_keys=True).encode()

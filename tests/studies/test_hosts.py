@@ -1,0 +1,60 @@
+import shlex
+import sys
+from pathlib import Path
+
+from fixtures.studies import PROGRAM, study, write_study
+from swtpm_timing.studies import store
+
+
+def inventory(folder, **hosts):
+    """Hosts on this machine. Each logs the folder it is given, and first runs a line of its own."""
+    lines = []
+    for name, first in hosts.items():
+        program = folder / name
+        program.write_text(
+            f'#!/bin/sh\necho "$5" >>"$0.log"\n{first}\n'
+            f'exec {shlex.join([sys.executable, "-P", str(PROGRAM)])} "$@"\n'
+        )
+        program.chmod(0o755)
+        lines.append(f"{name} swtpm_timing_command={program}")
+    shared = ["[all:vars]", "ansible_connection=local", "ansible_pipelining=true"]
+    path = folder / "hosts.ini"
+    path.write_text("\n".join([*lines, *shared, f"ansible_python_interpreter={sys.executable}\n"]))
+    return path
+
+
+def totals(folder):
+    return {run.cell.id: run.tpm.charged_ms for run in store.load(folder).finished}
+
+
+def test_a_lost_host_s_cell_runs_elsewhere_and_the_results_are_as_from_one(tmp_path, results_of):
+    # `steady` holds its first cell until `frail` has done one, and has died in its second.
+    hosts = inventory(
+        tmp_path,
+        frail=f'[ "$(wc -l <"$0.log")" = 1 ] || {{ touch {tmp_path}/lost; kill -9 $PPID $$; }}',
+        steady=f"for _ in $(seq 600); do [ -e {tmp_path}/lost ] || sleep 0.5; done",
+    )
+    path = write_study(tmp_path / "my {{ study }}")
+    said = study("run", path, "--inventory", hosts, "-o", tmp_path / "merged")
+
+    assert "Lost the host frail" in said.err
+    assert "ran on frail and steady" in said.out
+    ran_at = sorted(run.outcome.host for run in store.load(tmp_path / "merged").finished)
+    assert ran_at == ["frail", "steady", "steady", "steady"]
+    assert totals(tmp_path / "merged") == totals(results_of())
+    used = {line for log in tmp_path.glob("*.log") for line in log.read_text().splitlines()}
+    assert len(used) == 2
+    assert not any(Path(folder).exists() for folder in used)
+
+
+def test_a_study_whose_hosts_are_all_lost_says_why(tmp_path):
+    hosts = inventory(tmp_path, bare="echo no QEMU here >&2; exit 1")
+    said = study("run", write_study(tmp_path), "--inventory", hosts, status=1)
+    assert "no QEMU here" in said.err
+    assert "every host is lost; run this again for the 4 cells left" in said.err
+
+
+def test_an_inventory_without_hosts_is_refused(tmp_path):
+    (tmp_path / "hosts.ini").write_text("[workers]\n")
+    said = study("run", write_study(tmp_path), "--inventory", tmp_path / "hosts.ini", status=2)
+    assert "names no host" in said.err
