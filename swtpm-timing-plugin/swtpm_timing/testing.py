@@ -1,0 +1,125 @@
+"""What the pytest plugin's fixtures give to a test."""
+
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from swtpm_timing import profiles, traces
+from swtpm_timing.errors import Error, InputError
+from swtpm_timing.guests import machines
+from swtpm_timing.guests.guest import Guest
+from swtpm_timing.options import Options
+from swtpm_timing.profiles import Profile
+from swtpm_timing.profiles.model import TPM_VERSIONS
+from swtpm_timing.scenarios import application, runner
+from swtpm_timing.studies import applications
+from swtpm_timing.tomlfile import Table
+from swtpm_timing.tpm import swtpm
+from swtpm_timing.virt import metadata
+from swtpm_timing.virt.lab import Lab
+
+_CMD_GET_CAPABILITY = (1).to_bytes(4)
+
+
+@dataclass(frozen=True)
+class Request:
+    """`name` is the profile as it was asked for: a name, or a file."""
+
+    name: str
+    profile: Profile
+    options: Options
+    tpm_version: str
+
+    @classmethod
+    def of(cls, name: str, settings: Mapping[str, object]) -> "Request":
+        texts = {key: str(value) for key, value in settings.items()}
+        profile = profiles.load(name)
+        version = texts.pop("tpm_version", profile.tpm_version or "2.0")
+        if version not in TPM_VERSIONS:
+            raise InputError(f'tpm_version must be "1.2" or "2.0", not {version!r}')
+        profile.require_version(version)
+        return cls(name, profile, Options.parse(texts), version)
+
+
+class Traced:
+    """A timed TPM's commands since the test got it, or since `clear`."""
+
+    def __init__(self, request: Request, trace: traces.Trace) -> None:
+        self.profile = request.profile
+        self.options = request.options
+        self.tpm_version = request.tpm_version
+        self.trace = trace
+        self.clear()
+
+    def clear(self) -> None:
+        """Leave the commands so far out of `records` and `summary`."""
+        self._skipped = sum(1 for _ in self.trace)
+
+    def records(self, command: str | None = None) -> list[traces.Record]:
+        since = islice(self.trace, self._skipped, None)
+        return [record for record in since if command in (None, record.command)]
+
+    def summary(self) -> traces.Summary:
+        return traces.summarize(islice(self.trace, self._skipped, None))
+
+
+class TimedTpm(Traced):
+    """A swtpm that has had TPM_Startup, and serves one client at a time."""
+
+    def __init__(self, request: Request, running: swtpm.Swtpm) -> None:
+        super().__init__(request, running.trace)
+        self.socket = running.data_socket
+        self.control_socket = running.control_socket
+
+    @property
+    def tcti(self) -> str:
+        if self.tpm_version != "2.0":
+            raise Error("a TPM 1.2 has no TCTI: send its commands to `socket`")
+        return f"swtpm:path={self.socket}"
+
+
+class TimedVm(Traced):
+    def __init__(self, request: Request, guest: Guest) -> None:
+        assert guest.trace
+        super().__init__(request, traces.read(guest.trace))
+        self.guest = guest
+
+    def run(self, command: str, stdin: bytes = b"") -> str:
+        """Run a shell command as root, beside the files; return its output or raise."""
+        return self.guest.run(f"cd {application.FOLDER} || exit\n{command}", stdin)
+
+
+@contextmanager
+def tpm(request: Request) -> Iterator[TimedTpm]:
+    with swtpm.started(request.tpm_version, request.profile, request.options) as running:
+        running.connection.close()
+        # swtpm answers here only once TPM_Startup is over, and in the trace.
+        with socket.socket(socket.AF_UNIX) as control:
+            control.connect(str(running.control_socket))
+            control.sendall(_CMD_GET_CAPABILITY)
+            control.recv(8)
+        yield TimedTpm(request, running)
+
+
+@contextmanager
+def vm(lab: Lab, request: Request, settings: dict[str, Any], test_file: Path) -> Iterator[TimedVm]:
+    """Restore a guest. `settings` are a study's keys for one; paths start at the test's folder."""
+    profile = profiles.find(request.name)
+    table = Table({key: _plain(one) for key, one in settings.items()}, test_file, "tpm_guest.")
+    table.allow_only(applications.GUEST_KEYS)
+    own = applications.read(table, applications.Sources(test_file), "")
+    (state,) = runner.prepare(lab, own, request.tpm_version, print).values()
+    timing = metadata.element(profile.name, request.options, trace=True)
+    with machines.restored(lab, state, timing) as guest:
+        own.install(guest)
+        yield TimedVm(request, guest)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return [_plain(one) for one in value]
+    return str(value) if isinstance(value, Path) else value
