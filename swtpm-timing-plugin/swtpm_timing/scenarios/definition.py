@@ -69,6 +69,7 @@ class GuestPlan:
     prepare: str
     boot_loader: str
     prepare_stdin: bytes = b""
+    uses_tpm: bool = True
 
 
 @dataclass(frozen=True)
@@ -205,6 +206,7 @@ def _guest(table: _Table) -> GuestPlan:
         kernel_arguments=table.get("kernel_arguments", str, ""),
         prepare=table.get("prepare", str, ""),
         boot_loader=table.get("boot_loader", str, ""),
+        uses_tpm=table.get("uses_tpm", bool, True),
     )
     if plan.boot_loader and (plan.kernel_arguments or plan.prepare):
         raise InputError(

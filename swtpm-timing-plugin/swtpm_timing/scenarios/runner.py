@@ -66,8 +66,9 @@ def prepare(
     states = {}
     for name, guest in scenario.guests.items():
         vm = f"{scenario.name}-{name}"
+        version = tpm_version if guest.uses_tpm else "2.0"  # one saved guest serves both
         hardware = Hardware(
-            vm, image, tpm_version, guest.memory_mib, guest.kernel_arguments, guest.boot_loader
+            vm, image, version, guest.memory_mib, guest.kernel_arguments, guest.boot_loader
         )
         states[name] = machines.saved(lab, hardware, guest.prepare, progress, guest.prepare_stdin)
     return states
@@ -91,7 +92,9 @@ def execute(
     with ExitStack() as stack:
         guests = {}
         for name, link in network.links(list(states)).items():
-            timing = metadata.element(profile.name, plan.options, trace=True) if profile else None
+            timing = None
+            if profile and scenario.guests[name].uses_tpm:
+                timing = metadata.element(profile.name, plan.options, trace=True)
             machine = machines.restored(lab, states[name], timing, link, timeout_s)
             guests[name] = stack.enter_context(machine)
             if keep:
