@@ -11,7 +11,7 @@ from swtpm_timing.scenarios.run import Run
 
 from .exchange import Exchange, frames_heard, talk
 from .phone import PROGRAM, Phone
-from .trust import SESSION_KEY_BYTES, Platform
+from .trust import Platform
 
 CHANGED = "403 PCR 23 differs from its known-good value"
 
@@ -28,8 +28,7 @@ def without_attestation(run: Run, exchange: Exchange, alice: Phone, bob: Phone) 
 
 def wrong_session_key(run: Run, exchange: Exchange, alice: Phone, bob: Phone) -> None:
     """Alice keeps the last call's key, and Bob's kernel gets another."""
-    protect = f"{run.parameters['protection']} {bob.guest.address} {alice.guest.address}"
-    bob.guest.run(f"head -c {SESSION_KEY_BYTES} /dev/urandom | /opt/voip/protect {protect}")
+    bob.protect_with_a_random_key(run.parameters["protection"], alice.guest.address)
     with run.attack("wrong-session-key", refused_with=r"\b0 frames of audio arrived"):
         exchange.connect(exchange.invite(alice, bob), alice, bob)
         talk(alice, bob, 0)

@@ -11,6 +11,7 @@ from .channel import Channel
 
 PROGRAM = "/opt/voip/baresip-core/usr/bin/baresip"
 RUNNING_PROGRAM = "/run/voip-phone"  # a link to the executable of the process itself
+SESSION_KEY_BYTES = 16 + 20  # for AES-128, then for HMAC-SHA-1
 
 _CONTROL_PORT = 4444
 _FOLDER = "/var/lib/voip"
@@ -27,6 +28,11 @@ class Phone:
         self._domain = domain
         self._channel: Channel | None = None
         guest.write(f"{_FOLDER}/speech.wav", self.speech.wav())
+
+    def protect_with_a_random_key(self, protection: str, peer: str | None) -> None:
+        """Set up IPsec towards an address, with a key that nobody there has."""
+        protect = f"/opt/voip/protect {protection} {self.guest.address} {peer}"
+        self.guest.run(f"head -c {SESSION_KEY_BYTES} /dev/urandom | {protect}")
 
     def launch(self, register: bool = True) -> None:
         """Start the program afresh, and give it its account."""

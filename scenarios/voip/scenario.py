@@ -15,6 +15,8 @@ from .phone import PROGRAM, Phone
 from .server import Server
 from .trust import Platform, Verifier
 
+UNUSED_ADDRESS = "10.0.3.254"  # on the link between the guests
+
 
 def main(run: Run) -> None:
     host = run.guests["server"]
@@ -56,6 +58,10 @@ def _trusted(run: Run, server: Server, alice: Platform, bob: Platform) -> None:
     exchange = Exchange(server, verifier)
     attacks.without_attestation(run, exchange, *phones)
     alice.phone.kill()
+
+    # A kernel's first use of a cipher takes seconds under TCG: keep that out of the phases.
+    for phone in phones:
+        phone.protect_with_a_random_key(run.parameters["protection"], UNUSED_ADDRESS)
 
     requests = {}
     with run.phase("enrol"):

@@ -9,10 +9,8 @@ from swtpm_timing import attestation
 from swtpm_timing.attestation.agent import APPLICATION_PCR
 from swtpm_timing.scenarios.run import Refused
 
-from .phone import RUNNING_PROGRAM, Phone
+from .phone import RUNNING_PROGRAM, SESSION_KEY_BYTES, Phone
 from .server import Party, Request
-
-SESSION_KEY_BYTES = 16 + 20  # for AES-128, then for HMAC-SHA-1
 
 _KEY_FILE = "/run/voip-session-key"
 
