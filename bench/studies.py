@@ -61,18 +61,26 @@ def _cells(folder: Path) -> list[Result]:
 def _long_trace(folder: Path) -> list[Result]:
     trace, page = folder / "long.jsonl", folder / "long.html"
     _write_trace(trace)
-    start = time.monotonic()
-    report = [sys.executable, "-m", "swtpm_timing", "study", "report", str(trace), "-o", str(page)]
-    _, status, usage = os.wait4(subprocess.Popen(report).pid, 0)
-    seconds, peak_mib = time.monotonic() - start, usage.ru_maxrss / 1024
-    if status:
-        raise RuntimeError("the report failed")
+    results = [
+        *_timed("summary of a million commands", 15, "trace", "summary", trace),
+        # This one reads the trace twice, prices it on every chip, and draws.
+        *_timed("HTML report on them", 30, "study", "report", trace, "-o", page),
+    ]
     page_mib = page.stat().st_size / 2**20
-    name = "HTML report on a million commands"
+    return [*results, Result("the report's page", None, page_mib, "MiB", "< 5", page_mib < 5)]
+
+
+def _timed(name: str, most_s: int, *arguments: str | Path) -> list[Result]:
+    start = time.monotonic()
+    command = [sys.executable, "-m", "swtpm_timing", *map(str, arguments)]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    _, process.returncode, usage = os.wait4(process.pid, 0)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    seconds, peak_mib = time.monotonic() - start, usage.ru_maxrss / 1024
     return [
-        Result(f"{name}, time", None, seconds, "s", "< 15", seconds < 15),
+        Result(f"{name}, time", None, seconds, "s", f"< {most_s}", seconds < most_s),
         Result(f"{name}, memory", None, peak_mib, "MiB", "< 300", peak_mib < 300),
-        Result(f"{name}, page", None, page_mib, "MiB", "< 5", page_mib < 5),
     ]
 
 

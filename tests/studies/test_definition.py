@@ -118,3 +118,18 @@ def test_files_keep_their_places_and_those_from_outside_go_by_their_last_name(tm
     plan = next(iter(definition.load(path).plans.values()))
     with tarfile.open(fileobj=io.BytesIO(plan.scenario.archive)) as tar:
         assert {one.name: one.mode for one in tar} == {"bin/app": 0o755, "lib/a.so": 0o644}
+
+
+def test_only_packages_and_the_playbook_s_folder_decide_the_image(load, tmp_path):
+    (tmp_path / "guest").mkdir()
+    (tmp_path / "guest/playbook.yml").write_text("- hosts: all\n")
+
+    def layer(script, setting):
+        (tmp_path / "app.sh").write_text(script)
+        (tmp_path / "guest/app.conf").write_text(setting)
+        keys = 'files = "app.sh"\npackages = ["jq"]\nplaybook = "guest/playbook.yml"'
+        return next(iter(load(TOP + APP + keys).plans.values())).scenario.layer()
+
+    first = layer("true", "a")
+    assert (first.packages, first.playbook) == (["jq"], tmp_path / "guest/playbook.yml")
+    assert layer("false", "a") == first != layer("true", "b")

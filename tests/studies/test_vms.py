@@ -38,9 +38,8 @@ def execute(lab, folder, application, **named):
 def test_the_manual_leads_from_a_script_to_a_report_and_a_failed_gate(tmp_path, monkeypatch):
     manual = (ROOT / "docs/studies.md").read_text()
     files = dict(re.findall(r"`([\w.-]+)`:\n\n```\w+\n(.*?)```", manual, re.DOTALL))
-    assert files == {
-        path.name: path.read_text() for path in ROOT.glob("examples/disk-key/[ds]*.*[hl]")
-    }
+    example = ROOT / "examples/disk-key"
+    assert files == {name: (example / name).read_text() for name in ("disk-key.sh", "study.toml")}
     # Fewer cells than the manual's, and no waiting.
     smaller = f'profiles = ["{CHIP}"]\nrepeats = 1\nmode = "account"\n'
     files["study.toml"] = re.sub(r"profiles = .*\nrepeats = .*\n", smaller, files["study.toml"])

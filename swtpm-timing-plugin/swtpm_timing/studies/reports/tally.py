@@ -3,14 +3,14 @@
 A run of a million commands has few kinds of work, so a tally is priced on any chip in a moment.
 """
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from swtpm_timing import traces
 from swtpm_timing.errors import InputError
-from swtpm_timing.pricing import Work
+from swtpm_timing.pricing import OPS, Work
 from swtpm_timing.studies.reports.timeline import Timeline
 from swtpm_timing.studies.results import Finished
 
@@ -18,6 +18,7 @@ from swtpm_timing.studies.results import Finished
 MAX_KINDS = 1000
 
 _BATCH = 50_000
+_FROM_PRIMES = frozenset(op for op in OPS if op.startswith("rsa_keygen"))
 
 # The command, its variant, its return code, the bytes in and out, and then each op and its count.
 _Kind = tuple[str, str, int, int, int, tuple[tuple[str, int], ...]]
@@ -32,6 +33,10 @@ class Tally:
     primaries: Counter[tuple[str, str, _Kind]] = field(default_factory=Counter)  # guest, template
     fingerprints: Counter[str] = field(default_factory=Counter)  # equal where the work was equal
 
+    def sign(self, kinds: Mapping[_Kind, int]) -> None:
+        for kind, count in kinds.items():
+            self.fingerprints[kind[0]] += hash(kind) * count
+
     def repeated_primaries(self) -> Iterator[tuple[Work, int]]:
         for (_, _, kind), count in self.primaries.items():
             if count > 1:
@@ -39,45 +44,48 @@ class Tally:
 
 
 def read(run: Finished, timeline: Timeline | None = None) -> Tally:
-    tally, kinds, merged = Tally(), Counter[_Kind](), _Merged()
+    tally, merged = Tally(), _Merged()
+    kinds: defaultdict[_Kind, int] = defaultdict(int)
     idle_ms = 0.0
-    for guest, record in _trusted(run, timeline):
-        ops = record.ops
-        kind = (
-            *(record.command, record.variant, record.rc, record.in_bytes, record.out_bytes),
-            tuple(ops.items()),
-        )
-        tally.fingerprints[record.command] += hash((kind, record.template))
-        if record.template and not record.rc:
-            tally.primaries[guest, record.template, kind] += 1
-        idle_ms += record.idle_ms
-        if ops and len(tally.works) < MAX_KINDS and any("rsa_keygen" in op for op in ops):
-            tally.works.append((replace(_work(kind), idle_ms=idle_ms), 1))
-            idle_ms = 0.0
-            continue
-        kinds[kind] += 1
-        if len(kinds) > _BATCH:
-            merged.take(kinds)
+    for guest, records in _trusted(run, timeline):
+        for record in records:
+            ops = tuple(record.ops.items())
+            kind = record.command, record.variant, record.rc, record.in_bytes, record.out_bytes, ops
+            idle_ms += record.idle_ms
+            if record.template and not record.rc:
+                tally.primaries[guest, record.template, kind] += 1
+                tally.fingerprints[record.command] += hash(record.template)
+            if not _FROM_PRIMES.isdisjoint(record.ops) and len(tally.works) < MAX_KINDS:
+                tally.works.append((replace(_work(kind), idle_ms=idle_ms), 1))
+                tally.sign({kind: 1})
+                idle_ms = 0.0
+                continue
+            kinds[kind] += 1
+            if len(kinds) > _BATCH:
+                tally.sign(kinds)
+                merged.take(kinds)
+    tally.sign(kinds)
     if merged.sums or len(kinds) > MAX_KINDS:
         merged.take(kinds)
     tally.works += [*merged.means(), *((_work(kind), count) for kind, count in kinds.items())]
     return tally
 
 
-def _trusted(run: Finished, timeline: Timeline | None) -> Iterator[tuple[str, traces.Record]]:
+def _trusted(run: Finished, timeline: Timeline | None) -> Iterator[tuple[str, list[traces.Record]]]:
+    """Yield the trusted phases' commands in batches, and show the timeline those of all phases."""
     for guest, path in run.traces.items():
         records, at = iter(traces.read(path)), 1
         for phase in run.result.phases:
             first, stop = phase.seqs.get(guest, (at, at))
             if not at <= first <= stop:
                 raise InputError(f"{path.parent}: the phases' commands overlap")
-            seen, trusted = 0, phase.kind == "trusted"
-            for record in islice(records, first - at, stop - at):
-                seen += 1
+            own, seen = islice(records, first - at, stop - at), 0
+            while batch := list(islice(own, 500)):
+                seen += len(batch)
                 if timeline:
-                    timeline.add(guest, record)
-                if trusted:
-                    yield guest, record
+                    timeline.add(guest, batch)
+                if phase.kind == "trusted":
+                    yield guest, batch
             if seen < stop - first:
                 raise InputError(f"{path}: commands are missing; delete its folder and run again")
             at = stop
@@ -94,7 +102,7 @@ class _Merged:
     def __init__(self) -> None:
         self.sums: dict[tuple[object, ...], tuple[_Kind, list[int]]] = {}
 
-    def take(self, kinds: Counter[_Kind]) -> None:
+    def take(self, kinds: dict[_Kind, int]) -> None:
         for kind, count in kinds.items():
             command, variant, rc, in_bytes, out_bytes, ops = kind
             key = (

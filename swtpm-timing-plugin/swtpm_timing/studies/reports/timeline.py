@@ -1,5 +1,7 @@
 """When the TPM was busy with which command, in a size that does not grow with the trace."""
 
+from collections.abc import Iterable
+
 from swtpm_timing.scenarios.results import Phase
 from swtpm_timing.traces import Record
 
@@ -18,12 +20,15 @@ class Timeline:
         self.step_s = self.length_s / _STEPS
         self.lanes: dict[tuple[str, str], list[list[float]]] = {}  # by guest and command
 
-    def add(self, guest: str, record: Record) -> None:
-        # The host's clock can be set during a run.
-        start = min(max(record.time - self._origin, 0.0), self.length_s)
-        end = start + record.delivered_ms / 1000
-        bars = self.lanes.setdefault((guest, record.command), [])
-        if bars and start <= bars[-1][1] + self.step_s:
-            bars[-1][1] = max(bars[-1][1], end)
-        else:
-            bars.append([start, end])
+    def add(self, guest: str, records: Iterable[Record]) -> None:
+        origin, step_s, length_s, lanes = self._origin, self.step_s, self.length_s, self.lanes
+        for record in records:
+            start = record.time - origin
+            if not 0 <= start <= length_s:  # the host's clock was set during the run
+                start = min(max(start, 0.0), length_s)
+            end = start + record.delivered_ms / 1000
+            bars = lanes.setdefault((guest, record.command), [])
+            if not bars or start > bars[-1][1] + step_s:
+                bars.append([start, end])
+            elif end > bars[-1][1]:
+                bars[-1][1] = end
