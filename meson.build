@@ -18,6 +18,7 @@ foreach folder : [
   'measurements',
   'profiles',
   'scenarios',
+  'swtpm-timing-plugin/extensions',
   'swtpm-timing-plugin/libvirt',
   'vm-images',
 ]

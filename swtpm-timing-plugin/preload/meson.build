@@ -21,6 +21,9 @@ preload = shared_module(
   pricing_sources,
   meter_sources,
   files(
+    'extension-runner.c',
+    'extension-state.c',
+    'extension.c',
     'fault.c',
     'intercept.c',
     'openssl.c',

@@ -7,6 +7,7 @@
  *   SWTPM_TIMING_TRACE   a file that gets a line for each command
  *   SWTPM_TIMING_RECENT  a file that holds the latest such lines
  *   SWTPM_TIMING_STATUS  a file that holds the running totals
+ *   SWTPM_TIMING_EXTENSIONS  the manifest that swtpm_timing/extension_files.py wrote
  *   SWTPM_TIMING_PROBE   if set, say that the plugin has loaded, and exit
  */
 #include <errno.h>
@@ -18,6 +19,8 @@
 #include <unistd.h>
 
 #include "clock.h"
+#include "extension-state.h"
+#include "extension.h"
 #include "fault.h"
 #include "intercept.h"
 #include "meter.h"
@@ -54,6 +57,7 @@ __attribute__((constructor)) static void load(void)
     reloads = getenv("SWTPM_TIMING_RELOAD");
     trace_open();
     status_open();
+    extension_start(getenv("SWTPM_TIMING_EXTENSIONS"));
     wait_init();
 }
 
@@ -96,6 +100,7 @@ EXPORT TPM_RESULT TPMLIB_RegisterCallbacks(struct libtpms_callbacks *callbacks)
     if (size > sizeof swtpm_callbacks)
         refuse("this swtpm has callbacks that the plugin does not know; rebuild the plugin");
     memcpy(&swtpm_callbacks, callbacks, size);
+    extension_state_attach(&swtpm_callbacks);
 
     struct libtpms_callbacks metered = swtpm_callbacks;
     if (metered.tpm_nvram_storedata)
@@ -131,20 +136,31 @@ static struct injection inject(const struct table *table, struct bytes request)
     return fault_inject(table, &fault_counts, command);
 }
 
+/* Returns the response of a fault or of an extension; with no data if libtpms is to give it. */
+static struct bytes stand_in(const struct table *table, enum answer warning, struct bytes request)
+{
+    static uint8_t response[FAULT_RESPONSE_SIZE];
+
+    if (warning == ANSWER_NONE)
+        return extension_run(table, tpm_version == TPM_2_0, request);
+    fault_response(warning, tpm_version == TPM_2_0, response);
+    return (struct bytes){response, sizeof response};
+}
+
 /* Answers in libtpms's place, in the buffer that swtpm keeps from one command to the next. */
-static TPM_RESULT answer(enum answer warning, unsigned char **buffer, uint32_t *size,
+static TPM_RESULT answer(struct bytes response, unsigned char **buffer, uint32_t *size,
                          uint32_t *capacity)
 {
-    if (*capacity < FAULT_RESPONSE_SIZE) {
-        unsigned char *larger = realloc(*buffer, FAULT_RESPONSE_SIZE);
+    if (*capacity < response.size) {
+        unsigned char *larger = realloc(*buffer, response.size);
 
         if (!larger)
             return TPM_SIZE;
         *buffer = larger;
-        *capacity = FAULT_RESPONSE_SIZE;
+        *capacity = (uint32_t)response.size;
     }
-    fault_response(warning, tpm_version == TPM_2_0, *buffer);
-    *size = FAULT_RESPONSE_SIZE;
+    memcpy(*buffer, response.data, response.size);
+    *size = (uint32_t)response.size;
     return TPM_SUCCESS;
 }
 
@@ -177,12 +193,13 @@ EXPORT TPM_RESULT TPMLIB_Process(unsigned char **respbuffer, uint32_t *resp_size
     const struct table *table = pricer_table(pricer);
     entry.injection = inject(table, request);
 
+    struct bytes response = stand_in(table, entry.injection.answer, request);
     meter_begin(tpm_version == TPM_2_0, request);
-    TPM_RESULT result =
-        entry.injection.answer == ANSWER_NONE
-            ? REAL(TPMLIB_Process)(respbuffer, resp_size, respbufsize, command, command_size)
-            : answer(entry.injection.answer, respbuffer, resp_size, respbufsize);
+    TPM_RESULT result = response.data ? answer(response, respbuffer, resp_size, respbufsize)
+                                      : REAL(TPMLIB_Process)(respbuffer, resp_size, respbufsize,
+                                                             command, command_size);
     struct work *work = meter_end((struct bytes){*respbuffer, result ? 0 : *resp_size});
+    extension_finish(request, work);
     work->idle_ns = entry.arrival_ns - last_reply_ns;
     entry.work = work;
     entry.charge = pricer_charge(pricer, work);

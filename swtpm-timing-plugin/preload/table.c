@@ -167,6 +167,16 @@ static void parse_fault(struct line *line, struct table *table)
     fault->probability = number(line, 0, 1);
 }
 
+static void parse_unfit(struct line *line, struct table *table)
+{
+    int op = op_by_name(word(line));
+
+    if (op < 0)
+        line->ok = false;
+    else
+        table->costs[op].exceeds_ram = true;
+}
+
 static bool parse_line(char *text, struct table *table)
 {
     struct line line = {text, true};
@@ -180,6 +190,8 @@ static bool parse_line(char *text, struct table *table)
         parse_rule(&line, table);
     else if (strcmp(kind, "fault") == 0)
         parse_fault(&line, table);
+    else if (strcmp(kind, "unfit") == 0)
+        parse_unfit(&line, table);
     else
         return false;
     return line.ok && !line.rest;

@@ -52,6 +52,7 @@ struct cost {
     unsigned parts;       /* each is drawn by itself: the two primes of an RSA key */
     unsigned pool_primes; /* how many parts the chip can do ahead while it is idle */
     struct spread spread; /* of one part */
+    bool exceeds_ram;     /* an extension's command that needs this op fails */
 };
 
 /* The correction to a command whose whole time is known. */

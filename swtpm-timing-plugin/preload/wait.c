@@ -108,16 +108,17 @@ static const char *react(struct pollfd *watched)
     return NULL;
 }
 
-const char *wait_until(int64_t deadline_ns)
+const char *wait_for_input(int fd, int64_t deadline_ns)
 {
     int control_fd = held_fd >= 0 ? held_fd : swtpm_fds[CONTROL_CLIENT];
     /* Neither the next command nor a second client ends a wait: each takes its turn. */
-    struct pollfd watched[SLOT_COUNT] = {
+    struct pollfd watched[SLOT_COUNT + 1] = {
         [DATA_CLIENT] = {swtpm_fds[DATA_CLIENT], POLLRDHUP, 0},
         [SIGNAL_PIPE] = {swtpm_fds[SIGNAL_PIPE], POLLIN, 0},
         [CONTROL_LISTENER] = {control_fd < 0 ? swtpm_fds[CONTROL_LISTENER] : -1, POLLIN, 0},
         [CONTROL_CLIENT] = {control_fd, POLLIN, 0},
         [DATA_LISTENER] = {-1, POLLIN, 0},
+        [SLOT_COUNT] = {fd, POLLIN, 0},
     };
 
     for (;;) {
@@ -129,8 +130,15 @@ const char *wait_until(int64_t deadline_ns)
         if (sleep_ns <= 0)
             continue;
         struct timespec timeout = {sleep_ns / NS_PER_S, sleep_ns % NS_PER_S};
-        const char *reason = ppoll(watched, SLOT_COUNT, &timeout, NULL) > 0 ? react(watched) : NULL;
-        if (reason)
+        if (ppoll(watched, SLOT_COUNT + 1, &timeout, NULL) <= 0)
+            continue;
+        const char *reason = react(watched);
+        if (reason || watched[SLOT_COUNT].revents)
             return reason;
     }
+}
+
+const char *wait_until(int64_t deadline_ns)
+{
+    return wait_for_input(-1, deadline_ns);
 }

@@ -10,3 +10,6 @@ void wait_init(void);
  * the reason: "control", "closed" or "signal".
  */
 const char *wait_until(int64_t deadline_ns);
+
+/* The same, but it also returns NULL as soon as a descriptor can be read. */
+const char *wait_for_input(int fd, int64_t deadline_ns);

@@ -230,6 +230,11 @@ void wire_command_name(bool tpm2, struct bytes request, char name[NAME_SIZE])
     command_name(tpm2, code_of(request), name);
 }
 
+uint32_t wire_code(struct bytes message)
+{
+    return code_of(message);
+}
+
 bool wire_creates_object(struct bytes request)
 {
     uint32_t code = code_of(request);

@@ -21,6 +21,9 @@ struct keys_used {
 
 void wire_command_name(bool tpm2, struct bytes request, char name[NAME_SIZE]);
 
+/* A request's command code, or a response's return code. */
+uint32_t wire_code(struct bytes message);
+
 /* Whether a TPM 2.0 request makes an object: Create, CreatePrimary or CreateLoaded. */
 bool wire_creates_object(struct bytes request);
 

@@ -7,7 +7,7 @@
 
 #define EACH_CURVE(prefix)                                                                         \
     prefix "p192", prefix "p224", prefix "p256", prefix "p384", prefix "p521", prefix "bn256",     \
-        prefix "bn638", prefix "sm2"
+        prefix "bn638", prefix "sm2", prefix "ed25519"
 
 const char *const hash_names[HASH_COUNT] = {"sha1", "sha256", "sha384", "sha512"};
 const char *const rsa_key_names[RSA_SIZE_COUNT] = {EACH_RSA_SIZE("rsa")};
@@ -34,6 +34,9 @@ const char *const op_names[OP_COUNT] = {
     EACH_CURVE("ecc_verify_"),
     EACH_CURVE("ecc_multiply_"),
     EACH_CURVE("ecc_keygen_"),
+    "mldsa_keygen_44",
+    "mldsa_sign_44",
+    "mldsa_verify_44",
 };
 
 int op_by_name(const char *name)

@@ -30,6 +30,7 @@ enum curve {
     CURVE_BN256,
     CURVE_BN638,
     CURVE_SM2,
+    CURVE_ED25519, /* only extensions use it */
     CURVE_COUNT
 };
 
@@ -44,7 +45,10 @@ enum {
     OP_FIRST_HASH,
     OP_FIRST_RSA = OP_FIRST_HASH + HASH_COUNT,
     OP_FIRST_ECC = OP_FIRST_RSA + RSA_OP_COUNT * RSA_SIZE_COUNT,
-    OP_COUNT = OP_FIRST_ECC + ECC_OP_COUNT * CURVE_COUNT
+    OP_MLDSA_KEYGEN = OP_FIRST_ECC + ECC_OP_COUNT * CURVE_COUNT, /* ML-DSA-44, in extensions */
+    OP_MLDSA_SIGN,
+    OP_MLDSA_VERIFY,
+    OP_COUNT
 };
 
 #define OP_HASH(hash) (OP_FIRST_HASH + (int)(hash))

@@ -44,11 +44,15 @@ def read_status(path: Path) -> Status | None:
         return None
 
 
-def environment(table: Path, trace: Path | None = None) -> dict[str, str]:
+def environment(
+    table: Path, trace: Path | None = None, extensions: Path | None = None
+) -> dict[str, str]:
     """Return this process's environment, with what makes a swtpm run under a table."""
     variables = _preloading() | {"SWTPM_TIMING_TABLE": str(table)}
     if trace:
         variables["SWTPM_TIMING_TRACE"] = str(trace.absolute())
+    if extensions:
+        variables["SWTPM_TIMING_EXTENSIONS"] = str(extensions)
     return variables
 
 

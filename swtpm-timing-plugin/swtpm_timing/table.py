@@ -101,7 +101,8 @@ def _price_lines(profile: Profile) -> list[str]:
         )
         for op, figure in gaps.filled(profile.costs).items()
     ]
-    return costs + [line for _, line in sorted(_rule_lines(profile).items())]
+    unfit = [_line("unfit", op) for op in sorted(profile.memory) if not profile.has_room_for(op)]
+    return costs + unfit + [line for _, line in sorted(_rule_lines(profile).items())]
 
 
 def _rule_lines(profile: Profile) -> Mapping[tuple[str, str], str]:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from swtpm_timing.pricing import BASES, OPS
+from swtpm_timing.profiles import spreads
 from swtpm_timing.profiles.model import Figure
 
 _HASH_BLOCK_BYTES = {"sha256_block": 64, "sha1_block": 64, "sha384_block": 128, "sha512_block": 128}
@@ -19,6 +20,11 @@ _CIPHER_BLOCK_BYTES = 16
 KEYGEN_RATIO = 40.0  # 20 firmware versions, from 11 to 73
 ECDSA_RATIO = 0.32  # P-256; 18 firmware versions, from 0.16 to 0.44
 PUBLIC_RATIO = 0.055  # 20 firmware versions, from 0.021 to 0.12
+
+# The one chip with published ML-DSA times, relative to its RSA-2048 private operation: see
+# profiles/mldsa-qvault.toml. In pqm4's fast code, a signature's first attempt takes this share.
+_MLDSA_RATIOS = {"mldsa_keygen_44": 7.2, "mldsa_sign_44": 2.2, "mldsa_verify_44": 0.52}
+_FIRST_ATTEMPT_SHARE = 0.46
 
 # Schoolbook arithmetic is quadratic in the key size. A private exponent or a scalar adds one
 # power, and the rarity of primes another.
@@ -92,11 +98,21 @@ def _other_cost(op: str, known: Mapping[str, Figure], guesses: Mapping[str, Figu
         return known["command"].scaled(0, "assumed", "not known for this chip, and not charged")
     if op == "hmac":
         return known["command"].scaled(0, "derived", "an HMAC costs only its hash blocks")
+    if op in _MLDSA_RATIOS:
+        return _mldsa_guess(op, known["rsa_sign_2048"])
     if op.endswith("_block"):
         other = next(other for other in _HASH_BLOCK_BYTES if other in known)
         factor = _HASH_BLOCK_BYTES.get(op, _CIPHER_BLOCK_BYTES) / _HASH_BLOCK_BYTES[other]
         return known[other].scaled(factor, "assumed", f"as much per byte as {other}")
     return _from_nearest_size(op, known) or guesses.get(op) or _from_guess(op, guesses)
+
+
+def _mldsa_guess(op: str, signature: Figure) -> Figure:
+    source = f"{_MLDSA_RATIOS[op]:g} times rsa_sign_2048, as on the SEALSQ QVault"
+    figure = replace(signature.scaled(_MLDSA_RATIOS[op], "assumed", source), quantiles_ms={})
+    if op == "mldsa_sign_44":
+        return spreads.with_attempts(figure, _FIRST_ATTEMPT_SHARE * figure.time_ms)
+    return figure
 
 
 def _from_guess(op: str, guesses: Mapping[str, Figure]) -> Figure:
@@ -107,7 +123,7 @@ def _from_guess(op: str, guesses: Mapping[str, Figure]) -> Figure:
 
 def _bits(op: str) -> int:
     size = _split(op)[1]
-    return 256 if size == "sm2" else int(size.lstrip("pbn"))
+    return 256 if size in ("sm2", "ed25519") else int(size.lstrip("pbn"))
 
 
 def _from_nearest_size(op: str, costs: Mapping[str, Figure]) -> Figure | None:

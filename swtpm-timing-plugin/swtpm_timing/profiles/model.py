@@ -58,6 +58,15 @@ class CommandTime:
 
 
 @dataclass(frozen=True)
+class Memory:
+    """The working memory of one op. It is a published figure: nothing here measures memory."""
+
+    size_bytes: int
+    basis: str
+    source: str
+
+
+@dataclass(frozen=True)
 class Profile:
     """A chip. `costs` and `commands` hold what is stated, here or in the profile it extends."""
 
@@ -71,6 +80,13 @@ class Profile:
     description: str | None = None
     path: Path | None = None
     parent: "Profile | None" = None
+    memory: Mapping[str, Memory] = field(default_factory=dict)
+    ram_bytes: int | None = None
+
+    def has_room_for(self, op: str) -> bool:
+        if self.ram_bytes is None or op not in self.memory:
+            return True
+        return self.memory[op].size_bytes <= self.ram_bytes
 
     @property
     def has_energy(self) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from dataclasses import replace
 
 from swtpm_timing.profiles.model import Figure
 
@@ -14,6 +15,11 @@ Points = list[tuple[float, float]]
 MEDIAN_CANDIDATES = 240
 WORST_CANDIDATES = 3145
 MEAN_CANDIDATES = MEDIAN_CANDIDATES / math.log(2)
+
+# FIPS 204, table 1: ML-DSA-44 signs after this many attempts on average. One in 10,000 needs more
+# than the most that are drawn here.
+MEAN_ATTEMPTS = 4.25
+MOST_ATTEMPTS = 35
 
 # The slowest sample keeps at least this share of the last interval: 1 in 1,000 after a p99.
 _LEAST_TAIL = 0.1
@@ -28,6 +34,20 @@ def points(figure: Figure) -> Points:
         return []
     line = [(percent / 100, ms / figure.time_ms) for percent, ms in figure.quantiles_ms.items()]
     return _with_true_mean(_with_rare_maximum(line))
+
+
+def with_attempts(figure: Figure, min_ms: float) -> Figure:
+    """Spread a signature's time over whole attempts, each accepted with one probability.
+
+    `min_ms` is the time when the first is. Each further attempt adds the same.
+    """
+    attempt_ms = (figure.time_ms - min_ms) / (MEAN_ATTEMPTS - 1)
+    edges = [100 * (1 - (1 - 1 / MEAN_ATTEMPTS) ** done) for done in range(MOST_ATTEMPTS)]
+    quantiles = {}
+    for rejected, (low, high) in enumerate(itertools.pairwise([*edges, 100.0])):
+        start = round(low + 1e-6, 6) if rejected else 0.0
+        quantiles[start] = quantiles[round(high, 6)] = min_ms + rejected * attempt_ms
+    return replace(figure, quantiles_ms=quantiles)
 
 
 @functools.cache

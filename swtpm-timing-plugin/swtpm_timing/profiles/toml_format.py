@@ -7,16 +7,18 @@ from pathlib import Path
 
 from swtpm_timing.errors import InputError, suggestion
 from swtpm_timing.pricing import BASES, COMMANDS, OPS, Work
-from swtpm_timing.profiles import gaps
-from swtpm_timing.profiles.model import TPM_VERSIONS, CommandTime, Figure, Profile
+from swtpm_timing.profiles import gaps, spreads
+from swtpm_timing.profiles.model import TPM_VERSIONS, CommandTime, Figure, Memory, Profile
 from swtpm_timing.tomlfile import Table
 
 FORMAT = 1
 MAX_POOL_PRIMES = 1024
 MAX_QUANTILES = 200
 
+_WORK_OPS = [op for op in OPS if op not in ("command", "in_byte", "out_byte")]
 _LABELS = ("vendor", "model", "firmware", "description")
 _KEYS = ("format", "extends", "tpm_version", *_LABELS, "sources", "costs", "commands")
+_MEMORY_KEYS = ("ram_bytes", "memory")
 _FIGURE_KEYS = ("time_ms", "energy_mj", "quantiles_ms", "basis", "source")
 _KEYGEN_KEYS = ("distribution", "pool_primes")
 _COMMAND_KEYS = ("command", "variant", "in_bytes", "out_bytes", "ops", "in_byte_ms", "in_byte_mj")
@@ -27,7 +29,7 @@ def read(path: Path, resolve: Callable[[str], Profile]) -> Profile:
     file = Table.read(path)
     if "format" in file and file.count("format") != FORMAT:
         raise file.error("format", f"this swtpm-timing reads format {FORMAT} only; upgrade it")
-    file.allow_only(_KEYS)
+    file.allow_only(_KEYS + _MEMORY_KEYS)
     file.count("format")
     parent = resolve(file.text("extends")) if "extends" in file else None
     base = parent or Profile(path.stem, {})
@@ -41,6 +43,8 @@ def read(path: Path, resolve: Callable[[str], Profile]) -> Profile:
         tpm_version=tpm_version,
         path=path,
         parent=parent,
+        memory={**base.memory, **_memory(file.table("memory"), sources)},
+        ram_bytes=file.count("ram_bytes") if "ram_bytes" in file else base.ram_bytes,
         **labels,
     )
     for choices in gaps.REQUIRED:
@@ -67,13 +71,35 @@ def _costs(table: Table, sources: Mapping[str, str]) -> dict[str, Figure]:
     for op in table:
         entry = table.table(op)
         makes_key = op.startswith(("rsa_keygen", "rsa_derive"))
-        entry.allow_only(_FIGURE_KEYS + (_KEYGEN_KEYS if makes_key else ()))
+        retry_keys = ("min_ms",) if op.startswith("mldsa_sign") else ()
+        entry.allow_only(_FIGURE_KEYS + retry_keys + (_KEYGEN_KEYS if makes_key else ()))
         costs[op] = _figure(entry, sources)
         if costs[op].pool_primes and op.startswith("rsa_derive"):
             raise entry.error("pool_primes", "a primary key never comes from a pool")
         if costs[op].quantiles_ms and op.endswith(("_byte", "_block")):
             raise entry.error("quantiles_ms", "a rate cannot vary; give them for a command")
+        if "min_ms" in entry:
+            costs[op] = _with_attempts(entry, costs[op])
     return costs
+
+
+def _with_attempts(entry: Table, figure: Figure) -> Figure:
+    if figure.quantiles_ms:
+        raise entry.error("quantiles_ms", "give either these or min_ms")
+    if entry.number("min_ms") > figure.time_ms:
+        raise entry.error("min_ms", "is the time of one attempt, and must not exceed time_ms")
+    return spreads.with_attempts(figure, entry.number("min_ms"))
+
+
+def _memory(table: Table, sources: Mapping[str, str]) -> dict[str, Memory]:
+    table.allow_only(_WORK_OPS)
+    memory = {}
+    for op in table:
+        entry = table.table(op)
+        entry.allow_only(("size_bytes", "basis", "source"))
+        source = sources.get(entry.text("source"), entry.text("source"))
+        memory[op] = Memory(entry.count("size_bytes"), entry.choice("basis", BASES), source)
+    return memory
 
 
 def _commands(
@@ -104,7 +130,7 @@ def _work(entry: Table, tpm_version: str | None) -> Work:
     if not re.fullmatch(r"([a-z0-9]{1,16}(:[a-z0-9]{1,16}){0,2})?", variant):
         raise entry.error("variant", f"must read as in a trace, like rsa2048:oaep, not {variant!r}")
     ops = entry.table("ops")
-    ops.allow_only([op for op in OPS if op not in ("command", "in_byte", "out_byte")])
+    ops.allow_only(_WORK_OPS)
     counts = {op: ops.count(op) for op in ops}
     return Work(command, entry.count("in_bytes"), entry.count("out_bytes"), counts, variant)
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from swtpm_timing import plugin, table, traces
+from swtpm_timing import extension_files, plugin, table, traces
 from swtpm_timing.errors import Error
 from swtpm_timing.faults import Fault
 from swtpm_timing.options import Options
@@ -55,6 +55,7 @@ def started(
     options: Options | None = None,
     *,
     faults: Sequence[Fault] = (),
+    extensions: Sequence[str] = (),
     trace: bool = True,
     state: Path | None = None,
     arguments: Sequence[str] = (),
@@ -75,7 +76,10 @@ def started(
                 table.compile_table(profile, options or Options(), faults)
             )
             trace_file = folder / "trace.jsonl" if trace else None
-            environment = plugin.environment(folder / "table", trace_file)
+            manifest = folder / "extensions" if extensions else None
+            if manifest:
+                manifest.write_text(extension_files.manifest(extensions, tpm_version))
+            environment = plugin.environment(folder / "table", trace_file, manifest)
         with (folder / "log").open("wb") as log:
             command = [*_command(tpm_version, folder), *arguments]
             process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from swtpm_timing import plugin, profiles, table
+from swtpm_timing import extension_files, plugin, profiles, table
 from swtpm_timing.cli.timing_options import fault_option, timing_options
 from swtpm_timing.errors import InputError
 from swtpm_timing.faults import Fault
@@ -27,6 +27,13 @@ from swtpm_timing.virt.layout import past_wrapper
     help="End the trace at this size.",
 )
 @fault_option
+@click.option(
+    "--extension",
+    "extensions",
+    multiple=True,
+    metavar="NAME|FILE",
+    help="Add the commands of a what-if extension.",
+)
 @click.argument("swtpm", nargs=-1, required=True, metavar="-- swtpm socket ...")
 def command(
     profile: str,
@@ -34,6 +41,7 @@ def command(
     trace: Path | None,
     trace_mib: int,
     faults: tuple[Fault, ...],
+    extensions: tuple[str, ...],
     swtpm: tuple[str, ...],
 ) -> None:
     """Become a timed swtpm, with the same pid, arguments and exit status."""
@@ -43,16 +51,19 @@ def command(
     for fault in faults:
         fault.require_version(tpm_version)
     compiled = table.compile_table(chip, options, faults, trace_mib=trace_mib)
+    manifest = _in_memory(extension_files.manifest(extensions, tpm_version)) if extensions else None
     program = past_wrapper(swtpm[0])
     plugin.probe(program)
     if trace:
         _make_empty(trace)
+    os.execvpe(program, swtpm, plugin.environment(_in_memory(compiled), trace, manifest))
 
-    # In memory, so that nothing is left to clean up once this process is swtpm.
-    descriptor = os.memfd_create("swtpm-timing-table", flags=0)
-    table_file = Path(f"/proc/self/fd/{descriptor}")
-    table_file.write_text(compiled)
-    os.execvpe(program, swtpm, plugin.environment(table_file, trace))
+
+def _in_memory(text: str) -> Path:
+    """Return a file that leaves nothing to clean up once this process is swtpm."""
+    path = Path(f"/proc/self/fd/{os.memfd_create('swtpm-timing', flags=0)}")
+    path.write_text(text)
+    return path
 
 
 def _make_empty(trace: Path) -> None:

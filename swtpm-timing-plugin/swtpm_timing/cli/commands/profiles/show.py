@@ -44,6 +44,14 @@ def command(name: str, everything: bool, as_json: bool) -> None:
             click.echo()
             rows = [[label, *_cells(figure, sources)] for label, figure in figures.items()]
             print_table([title, "ms", *energy, "varies", "basis", "source"], rows, decimals=5)
+    if profile.memory:
+        click.echo()
+        rows = [
+            [op, one.size_bytes, one.basis, f"[{sources.setdefault(one.source, len(sources) + 1)}]"]
+            for op, one in profile.memory.items()
+        ]
+        print_table(["working memory of", "bytes", "basis", "source"], rows)
+        click.echo(f"RAM: {'no limit' if profile.ram_bytes is None else profile.ram_bytes}")
     click.echo()
     for source, number in sources.items():
         click.echo(f"[{number}] {source}")
@@ -66,6 +74,8 @@ def _as_json(profile: Profile, costs: dict[str, Figure]) -> dict[str, object]:
         "digest": table.digest(profile),
         "operations": [asdict(time) for time in operations.times(profile)],
         "costs": {op: asdict(cost) | {"stated": op in profile.costs} for op, cost in costs.items()},
+        "memory": {op: asdict(memory) for op, memory in profile.memory.items()},
+        "ram_bytes": profile.ram_bytes,
         "commands": [
             {"command": name, "variant": variant, **asdict(time.figure)}
             for (name, variant), time in profile.commands.items()

@@ -1,0 +1,121 @@
+#include "extension-runner.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <spawn.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "clock.h"
+#include "refuse.h"
+#include "wait.h"
+
+#define MAX_MESSAGE_SIZE (96 << 10)
+
+/* The runner ends a command after 10 s. This is for a runner that is itself stuck. */
+#define COMMAND_NS (15 * NS_PER_S)
+
+/* Once swtpm is wanted elsewhere, as by `virsh save`, a command has this long to finish. */
+#define GRACE_MS 2000
+
+#define ANY_SERIAL 0
+
+struct header {
+    uint32_t kind;
+    uint32_t serial;
+    uint32_t sizes[MESSAGE_PARTS];
+};
+
+static int channel = -1;
+static uint32_t serial;
+static int64_t deadline_ns;
+static bool interrupted;
+static bool stuck; /* it let a deadline pass, and has said nothing since */
+static uint8_t inbox[MAX_MESSAGE_SIZE];
+
+void runner_start(char *const *arguments)
+{
+    char *const no_variables[] = {NULL};
+    posix_spawn_file_actions_t actions;
+    int ends[2];
+
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0)
+        refuse("cannot make a channel for the extensions: %s", strerror(errno));
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_adddup2(&actions, ends[1], STDIN_FILENO);
+    int error = posix_spawn(NULL, arguments[0], &actions, NULL, arguments, no_variables);
+    if (error)
+        refuse("cannot run %s for the extensions: %s", arguments[0], strerror(error));
+    posix_spawn_file_actions_destroy(&actions);
+    close(ends[1]);
+    channel = ends[0];
+}
+
+const char *runner_begin(void)
+{
+    while (recv(channel, inbox, sizeof inbox, MSG_DONTWAIT) > 0)
+        stuck = false;
+    serial = serial % UINT32_MAX + 1;
+    deadline_ns = clock_ns(CLOCK_MONOTONIC) + COMMAND_NS;
+    interrupted = false;
+    return stuck ? "its process is stuck" : NULL;
+}
+
+const char *runner_send(const struct message *message)
+{
+    struct header header = {message->kind, serial, {0}};
+    struct iovec pieces[1 + MESSAGE_PARTS] = {{&header, sizeof header}};
+    struct msghdr whole = {.msg_iov = pieces, .msg_iovlen = 1 + MESSAGE_PARTS};
+
+    for (int i = 0; i < MESSAGE_PARTS; i++) {
+        header.sizes[i] = (uint32_t)message->parts[i].size;
+        pieces[1 + i] = (struct iovec){(void *)message->parts[i].data, message->parts[i].size};
+    }
+    return sendmsg(channel, &whole, MSG_DONTWAIT | MSG_NOSIGNAL) < 0 ? "its process is gone" : NULL;
+}
+
+static void wait_for_message(void)
+{
+    int64_t left_ns = deadline_ns - clock_ns(CLOCK_MONOTONIC);
+
+    if (interrupted) {
+        poll(&(struct pollfd){channel, POLLIN, 0}, 1, left_ns > 0 ? (int)(left_ns / NS_PER_MS) : 0);
+    } else if (wait_for_input(channel, deadline_ns)) {
+        interrupted = true;
+        deadline_ns = clock_ns(CLOCK_MONOTONIC) + GRACE_MS * NS_PER_MS;
+    }
+}
+
+/* Returns false for a message that is damaged, or that belongs to an earlier command. */
+static bool unpack(size_t size, struct message *message)
+{
+    struct header header;
+    size_t offset = sizeof header;
+
+    if (size < sizeof header)
+        return false;
+    memcpy(&header, inbox, sizeof header);
+    message->kind = header.kind;
+    for (int i = 0; i < MESSAGE_PARTS; i++) {
+        if (header.sizes[i] > size - offset)
+            return false;
+        message->parts[i] = (struct bytes){inbox + offset, header.sizes[i]};
+        offset += header.sizes[i];
+    }
+    return header.serial == serial || header.serial == ANY_SERIAL;
+}
+
+const char *runner_receive(struct message *message)
+{
+    while (clock_ns(CLOCK_MONOTONIC) < deadline_ns) {
+        wait_for_message();
+        ssize_t size = recv(channel, inbox, sizeof inbox, MSG_DONTWAIT);
+        if (size == 0 || (size < 0 && errno != EAGAIN && errno != EINTR))
+            return "its process is gone";
+        if (size > 0 && unpack((size_t)size, message))
+            return NULL;
+    }
+    stuck = true;
+    return interrupted ? "swtpm could wait no longer" : "its process is stuck";
+}

@@ -1,0 +1,113 @@
+"""Keys, and the cryptography behind the building blocks. Nothing here is metered."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Literal
+
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, mldsa, padding, rsa, utils
+
+Scheme = Literal["p256", "ed25519", "mldsa44"]
+
+EXPONENT = 65537
+OAEP = padding.OAEP(padding.MGF1(hashes.SHA1()), hashes.SHA1(), b"TCPA")
+
+_ECDSA = ec.ECDSA(hashes.SHA256())
+_SECRET_SIZE = 32
+
+
+@dataclass(frozen=True)
+class RsaKey:
+    """An RSA key as a TPM keeps it: the modulus and one of its primes."""
+
+    modulus: bytes
+    prime: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class SigningKey:
+    """A key of one of the other schemes. `secret` has 32 bytes: a scalar or a seed."""
+
+    scheme: Scheme
+    secret: bytes = field(repr=False)
+
+    @property
+    def public(self) -> bytes:
+        key = _private(self).public_key()
+        if isinstance(key, ec.EllipticCurvePublicKey):
+            point = serialization.PublicFormat.UncompressedPoint
+            return key.public_bytes(serialization.Encoding.X962, point)
+        return key.public_bytes_raw()
+
+
+def new_rsa(bits: int) -> RsaKey:
+    numbers = rsa.generate_private_key(EXPONENT, bits).private_numbers()
+    return RsaKey(numbers.public_numbers.n.to_bytes(bits // 8), numbers.p.to_bytes(bits // 16))
+
+
+def rsa_public(modulus: bytes) -> rsa.RSAPublicKey:
+    return rsa.RSAPublicNumbers(EXPONENT, int.from_bytes(modulus)).public_key()
+
+
+@functools.lru_cache(maxsize=16)
+def rsa_private(key: RsaKey) -> rsa.RSAPrivateKey:
+    n, p = int.from_bytes(key.modulus), int.from_bytes(key.prime)
+    q, remainder = divmod(n, p)
+    if remainder:
+        raise ValueError("the prime is no factor of the modulus")
+    d = pow(EXPONENT, -1, (p - 1) * (q - 1))
+    numbers = rsa.RSAPrivateNumbers(
+        p, q, d, d % (p - 1), d % (q - 1), pow(q, -1, p), rsa.RSAPublicNumbers(EXPONENT, n)
+    )
+    # Testing the primes again would take the host longer than a chip takes to sign.
+    return numbers.private_key(unsafe_skip_rsa_key_validation=True)
+
+
+def rsa_verifies(modulus: bytes, message: bytes, signature: bytes) -> bool:
+    try:
+        rsa_public(modulus).verify(signature, message, padding.PKCS1v15(), hashes.SHA1())
+    except (InvalidSignature, ValueError):
+        return False
+    return True
+
+
+def new_signing_key(scheme: Scheme) -> SigningKey:
+    if scheme == "p256":
+        scalar = ec.generate_private_key(ec.SECP256R1()).private_numbers().private_value
+        return SigningKey(scheme, scalar.to_bytes(_SECRET_SIZE))
+    kind = ed25519.Ed25519PrivateKey if scheme == "ed25519" else mldsa.MLDSA44PrivateKey
+    return SigningKey(scheme, kind.generate().private_bytes_raw())
+
+
+def sign(key: SigningKey, message: bytes) -> bytes:
+    private = _private(key)
+    if isinstance(private, ec.EllipticCurvePrivateKey):
+        halves = utils.decode_dss_signature(private.sign(message, _ECDSA))
+        return b"".join(half.to_bytes(_SECRET_SIZE) for half in halves)
+    return private.sign(message)
+
+
+def verifies(scheme: Scheme, public: bytes, message: bytes, signature: bytes) -> bool:
+    try:
+        if scheme == "p256":
+            r, s = map(int.from_bytes, (signature[:_SECRET_SIZE], signature[_SECRET_SIZE:]))
+            point = ec.EllipticCurvePublicKey.from_encoded_point(ec.SECP256R1(), public)
+            point.verify(utils.encode_dss_signature(r, s), message, _ECDSA)
+            return len(signature) == 2 * _SECRET_SIZE
+        kind = ed25519.Ed25519PublicKey if scheme == "ed25519" else mldsa.MLDSA44PublicKey
+        kind.from_public_bytes(public).verify(signature, message)
+    except (InvalidSignature, ValueError):
+        return False
+    return True
+
+
+@functools.lru_cache(maxsize=16)
+def _private(
+    key: SigningKey,
+) -> ec.EllipticCurvePrivateKey | ed25519.Ed25519PrivateKey | mldsa.MLDSA44PrivateKey:
+    if key.scheme == "p256":
+        return ec.derive_private_key(int.from_bytes(key.secret), ec.SECP256R1())
+    if key.scheme == "ed25519":
+        return ed25519.Ed25519PrivateKey.from_private_bytes(key.secret)
+    return mldsa.MLDSA44PrivateKey.from_seed_bytes(key.secret)
