@@ -28,7 +28,9 @@ def untimed(
     tpm_version: str, extensions: Sequence[str], state: Path | None = None
 ) -> AbstractContextManager[swtpm.Swtpm]:
     instant = profiles.find("instant")
-    return swtpm.started(tpm_version, instant, ACCOUNT, extensions=extensions, state=state)
+    return swtpm.started(
+        tpm_version, instant, ACCOUNT, extensions=extensions, state=state, in_memory=True
+    )
 
 
 @dataclass

@@ -4,7 +4,7 @@ import math
 import re
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -81,6 +81,8 @@ class Scenario:
     packages: tuple[str, ...]
     guests: Mapping[str, GuestPlan]
     parameters: Mapping[str, Parameter]
+    # By TPM version.
+    extensions: Mapping[str, tuple[str, ...]] = field(default_factory=dict, kw_only=True)
 
     def layer(self) -> Layer:
         """Return what the scenario adds to the base image. The host's side is no part of it."""
@@ -195,9 +197,16 @@ def _scenario(folder: Path, table: _Table) -> Scenario:
         parameters={
             name: _parameter(name, one) for name, one in table.tables("parameters").items()
         },
+        extensions=_extensions(_Table(table.get("extensions", dict, {}), "extensions."), versions),
     )
     table.refuse_the_rest()
     return scenario
+
+
+def _extensions(table: _Table, versions: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
+    names = {version: tuple(map(str, table.get(version, list, []))) for version in versions}
+    table.refuse_the_rest()
+    return names
 
 
 def _guest(table: _Table) -> GuestPlan:

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from swtpm_timing.designs import Rejected
 from swtpm_timing.errors import Error
 from swtpm_timing.guests import Progress, quiet
 from swtpm_timing.guests.guest import Guest
 from swtpm_timing.guests.ssh import CommandFailed
+from swtpm_timing.tpm.wire import TpmError
 
 
 class Refused(Error):
@@ -64,14 +66,14 @@ class Run:
 
     @contextmanager
     def attack(self, name: str, refused_with: str) -> Iterator[None]:
-        """Mark a step that must end in `Refused` or `CommandFailed`, for a stated reason.
+        """Mark a step that a verifier, a guest's command or the TPM must refuse, for a reason.
 
         `refused_with` is a regular expression, sought in the message or the command's stderr.
         """
         with self._span(name, "attack") as span:
             try:
                 yield
-            except (Refused, CommandFailed) as error:
+            except (Refused, Rejected, CommandFailed, TpmError) as error:
                 reason = error.stderr if isinstance(error, CommandFailed) else str(error)
                 found = re.search(refused_with, reason)
                 if not found:

@@ -8,8 +8,9 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from xml.etree.ElementTree import Element
 
-from swtpm_timing import profiles, table
+from swtpm_timing import extension_files, profiles, table
 from swtpm_timing.errors import Error, InputError
 from swtpm_timing.guests import Progress, machines, network, quiet
 from swtpm_timing.guests.domain import Hardware
@@ -53,6 +54,8 @@ def plan(
         raise InputError(f"{scenario.name} runs on TPM {supported}, not on TPM {version}")
     if chip:
         chip.require_version(version)
+    for name in scenario.extensions.get(version, ()):
+        extension_files.find(name)
     values = scenario.values(parameters or {})
     code = scenario.main if isinstance(scenario, Application) else _load_code(scenario)
     return Plan(scenario, code, version, chip, options, values)
@@ -84,6 +87,8 @@ def execute(
 ) -> results.Result:
     """Run a plan. The folder `keep` gets each guest's trace and console log, also on failure."""
     scenario, profile = plan.scenario, plan.profile
+    if profile is None and (needed := scenario.extensions.get(plan.tpm_version)):
+        raise InputError(f"stock swtpm lacks the extension {needed[0]}: try the profile instant")
     if keep:
         keep.mkdir(parents=True, exist_ok=True)
     states = prepare(lab, scenario, plan.tpm_version, progress)
@@ -92,9 +97,7 @@ def execute(
     with ExitStack() as stack:
         guests = {}
         for name, link in network.links(list(states)).items():
-            timing = None
-            if profile and scenario.guests[name].uses_tpm:
-                timing = metadata.element(profile.name, plan.options, trace=True)
+            timing = _timing(plan) if scenario.guests[name].uses_tpm else None
             machine = machines.restored(lab, states[name], timing, link, timeout_s)
             guests[name] = stack.enter_context(machine)
             if keep:
@@ -116,6 +119,13 @@ def execute(
             tpm=results.trusted_total(run.spans, files),
             metrics=run.metrics,
         )
+
+
+def _timing(plan: Plan) -> Element | None:
+    if plan.profile is None:
+        return None
+    extensions = plan.scenario.extensions.get(plan.tpm_version, ())
+    return metadata.Settings(plan.profile.name, plan.options, True, extensions=extensions).element()
 
 
 def _call(plan: Plan, run: Run) -> None:

@@ -59,10 +59,17 @@ def started(
     trace: bool = True,
     state: Path | None = None,
     arguments: Sequence[str] = (),
+    in_memory: bool = False,
 ) -> Iterator[Swtpm]:
-    """Run a swtpm under a profile, or a stock one, on a new state or on a copy of `state`."""
+    """Run a swtpm under a profile, or a stock one, on a new state or on a copy of `state`.
+
+    `in_memory` spares a long run the wait for the disk, to which swtpm flushes each store.
+    """
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="swtpm-timing-")))
+        scratch = tempfile.TemporaryDirectory(
+            prefix="swtpm-timing-", dir="/dev/shm" if in_memory else None
+        )
+        folder = Path(stack.enter_context(scratch))
         if state:
             shutil.copytree(state, folder / "state")
         (folder / "state").mkdir(exist_ok=True)

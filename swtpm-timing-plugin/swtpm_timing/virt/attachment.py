@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 import libvirt
 
+from swtpm_timing import extension_files
 from swtpm_timing.errors import Error, InputError
 from swtpm_timing.virt import connection, layout, metadata, status, tables
 from swtpm_timing.virt.metadata import Settings
@@ -15,6 +16,7 @@ def attach(domain: libvirt.virDomain, settings: Settings) -> None:
     """Give the VM these settings from its next start, if the hook would accept them."""
     require_persistent(domain)
     tables.compile_for(connection.definition(domain), settings)
+    metadata.manifest_for(connection.definition(domain), settings)
     _set(domain, metadata.NAMESPACE, _bare_xml(settings))
     for namespace in _namespaces(domain) - {metadata.NAMESPACE}:
         _set(domain, namespace, None)
@@ -30,6 +32,8 @@ def attach_live(domain: libvirt.virDomain, settings: Settings) -> Settings:
     assert before, "a live VM has settings"
     if settings.trace and not before.trace:
         raise InputError("a trace cannot begin while the VM runs: use `top`, or restart the VM")
+    if settings.extensions not in ((), before.extensions):
+        raise InputError("extensions cannot change while the VM runs: leave out --live")
     settings = replace(
         before, profile=settings.profile, options=settings.options, faults=settings.faults
     )
@@ -62,6 +66,11 @@ def detach(domain: libvirt.virDomain) -> bool:
     if _namespaces(domain):
         raise InputError("<timing> is inside another element: remove it with `virsh edit`")
     return bool(namespaces)
+
+
+def may_hold_extension_state(domain: libvirt.virDomain) -> bool:
+    children = connection.definition(domain).iterfind("metadata/{*}timing/{*}extension")
+    return any(child.get("name") != extension_files.ERASE for child in children)
 
 
 def takes_effect(domain: libvirt.virDomain) -> str:

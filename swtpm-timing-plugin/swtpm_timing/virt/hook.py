@@ -30,14 +30,18 @@ def run(operation: str, domain: ElementTree.Element) -> None:
     uuid = domain.findtext("uuid", "")
     files = VmFiles.system(uuid) if os.geteuid() == 0 else VmFiles.session(uuid)
     if operation == "prepare":
-        _prepare(files, tables.compile_for(domain, settings), settings.trace)
+        owner = layout.swtpm_account().pw_uid if os.geteuid() == 0 else os.geteuid()
+        compiled = tables.compile_for(domain, settings)
+        manifest = metadata.manifest_for(domain, settings, owner)
+        _prepare(files, owner, compiled, settings.trace)
+        if manifest:
+            tables.publish(files.extensions, manifest)
     else:
         _verify(files)
 
 
-def _prepare(files: VmFiles, compiled: str, trace: bool) -> None:
+def _prepare(files: VmFiles, owner: int, compiled: str, trace: bool) -> None:
     # The folders stay ours, so swtpm's account can write to these files but not replace them.
-    owner = layout.swtpm_account().pw_uid if os.geteuid() == 0 else os.geteuid()
     _try_loading(owner)
     layout.make_folder(files.folder)
     _create(files.pid, owner, 0o644)

@@ -23,7 +23,7 @@ _APPARMOR_FILES = ("usr.sbin.libvirtd", "abstractions/libvirt-qemu")
 _BEGIN, _END = b"\n# BEGIN swtpm-timing\n", b"# END swtpm-timing\n"
 
 
-def place(root: Path) -> None:
+def place(root: Path, python: Path | None = None) -> None:
     """Install under `root`, or bring an installation up to date."""
     for script in (layout.WRAPPER, layout.HOOK):
         if _is_foreign(layout.under(root, script)):
@@ -31,7 +31,7 @@ def place(root: Path) -> None:
     contents = {
         layout.LIBRARY: paths.PRELOAD_LIBRARY.read_bytes(),
         layout.WRAPPER: _render("wrapper.in", shlex.quote),
-        layout.HOOK: _render("hook.in", shlex.quote),
+        layout.HOOK: _render("hook.in", shlex.quote, python),
     }
     rules = {
         APPARMOR / "local" / name: _render(f"apparmor/{Path(name).name}.in", str)
@@ -97,12 +97,12 @@ def _created(root: Path) -> list[Path]:
     return [root / name for name in record["created"]]
 
 
-def _render(template: str, quote: Callable[[str], str]) -> bytes:
+def _render(template: str, quote: Callable[[str], str], python: Path | None = None) -> bytes:
     values = {
         "INTERPRETER": Path(sys.executable).resolve(),
         "LIBRARY": layout.LIBRARY,
         "NAMESPACES": metadata.NAMESPACES_PATTERN,
-        "PYTHON": sys.executable,
+        "PYTHON": python or sys.executable,
         "RUN": layout.RUN,
         "SESSION_RUN": layout.SESSION_RUN,
         "SESSION_TRACES": layout.SESSION_TRACES,

@@ -60,7 +60,7 @@ def write(root: Path) -> None:
     shutil.chown(
         layout.under(root, layout.CERTIFICATE_AUTHORITY), layout.swtpm_account(root).pw_uid
     )
-    installation.place(root)
+    installation.place(root, lab_mounts.python())
 
 
 def _drivers() -> list[Path]:

@@ -9,6 +9,8 @@ import contextlib
 import ctypes
 import os
 import shutil
+import stat
+import sys
 from collections.abc import Collection
 from pathlib import Path
 
@@ -36,6 +38,10 @@ LIBVIRTD = Path("/run/libvirt/libvirtd")
 _CONFIGURATION = Path("/etc/swtpm-timing")
 _HOST_ETC = Path("/run/.host-etc")
 
+# This package's Python environment again. Extensions run as swtpm's account, which cannot reach
+# one that is under a private home.
+_ENVIRONMENT = Path("/run/.python-environment")
+
 # Through these libvirtd would register its VMs with the host's systemd and firewall, and an
 # installation inside the lab would reach the host's services and AppArmor rules.
 _HIDDEN = (Path("/run/dbus"), Path("/run/systemd"), Path("/etc/apparmor.d"), Path("/etc/init.d"))
@@ -61,6 +67,16 @@ def enter(root: Path) -> None:
         # Drops `noexec`, which /tmp often has and the hook, wrapper and library cannot run under.
         _mount("none", path, _MS_REMOUNT | _MS_BIND)
     _bind(Path(shutil.which("libvirtd") or "libvirtd"), LIBVIRTD)
+    if python().is_relative_to(_ENVIRONMENT):
+        _bind(Path(sys.prefix), _ENVIRONMENT)
+
+
+def python() -> Path:
+    """Return this Python, by a path that every account can follow inside the lab."""
+    prefix = Path(sys.prefix)
+    if all(folder.stat().st_mode & stat.S_IXOTH for folder in prefix.resolve().parents):
+        return Path(sys.executable)
+    return _ENVIRONMENT / Path(sys.executable).relative_to(prefix)
 
 
 def _rebuild(folder: Path, without: Collection[Path]) -> None:

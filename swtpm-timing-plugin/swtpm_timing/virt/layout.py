@@ -47,6 +47,11 @@ class VmFiles:
         return self.folder / "table"
 
     @property
+    def extensions(self) -> Path:
+        """The manifest of the VM's extensions, if it has any."""
+        return self.folder / "extensions"
+
+    @property
     def traced(self) -> Path:
         """Exists if the plugin is to write the trace."""
         return self.folder / "traced"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from swtpm_timing import profiles, table
+from swtpm_timing import extension_files, profiles, table
 from swtpm_timing.errors import InputError, suggestion
 from swtpm_timing.faults import Fault
 from swtpm_timing.options import Options, typed
@@ -18,6 +18,7 @@ NAMESPACES_PATTERN = "(tpm|tmp).?tim"
 
 _TAG = f"{{{NAMESPACE}}}timing"
 _FAULT_TAG = f"{{{NAMESPACE}}}fault"
+_EXTENSION_TAG = f"{{{NAMESPACE}}}extension"
 _OPTIONS = tuple(option.name for option in dataclasses.fields(Options))
 _NUMBERS = {"bus_ms": float, "trace_mib": int}
 _ATTRIBUTES = ("profile", *_OPTIONS, "trace", *_NUMBERS)
@@ -38,6 +39,7 @@ class Settings:
     faults: tuple[Fault, ...] = ()
     bus_ms: float | None = None
     trace_mib: int = table.TRACE_MIB
+    extensions: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not 0 <= (self.bus_ms or 0) <= _MAX_BUS_MS:
@@ -55,6 +57,7 @@ class Settings:
         if self.trace:
             timing.set("trace", "yes")
         timing.extend(Element(_FAULT_TAG, fault.attributes) for fault in self.faults)
+        timing.extend(Element(_EXTENSION_TAG, name=name) for name in self.extensions)
         return timing
 
 
@@ -95,7 +98,10 @@ def parse(domain: Element) -> Settings | None:
         raise InputError('<timing> holds text: give settings as attributes, as in profile="NAME"')
     if others := set(found) - set(timing.iter()):
         raise InputError(f"the metadata has {len(others) + 1} timing elements: keep one")
-    return _settings(timing.attrib, tuple(map(_fault, timing)))
+    extensions = [child for child in timing if child.tag in (_EXTENSION_TAG, "extension")]
+    faults = tuple(_fault(child) for child in timing if child not in extensions)
+    settings = _settings(timing.attrib, faults)
+    return dataclasses.replace(settings, extensions=tuple(map(_extension, extensions)))
 
 
 def tpm_version(domain: Element) -> str | None:
@@ -115,6 +121,21 @@ def profile_for(domain: Element, name: str) -> profiles.Profile:
         )
     profile.require_version(version)
     return profile
+
+
+def manifest_for(domain: Element, settings: Settings, user: int | None = None) -> str | None:
+    """Return the manifest of the VM's extensions, if it has any, once they load as `user`."""
+    if not settings.extensions:
+        return None
+    for name in set(settings.extensions) - {extension_files.ERASE}:
+        extension_files.find(name)  # refuses a path
+    return extension_files.manifest(settings.extensions, tpm_version(domain) or "", user)
+
+
+def _extension(child: Element) -> str:
+    if set(child.attrib) != {"name"} or len(child) or (child.text or "").strip():
+        raise InputError('<extension> takes a name and no more: write <extension name="NAME"/>')
+    return child.attrib["name"].strip()
 
 
 def _fault(child: Element) -> Fault:

@@ -19,6 +19,7 @@ from swtpm_timing.virt.metadata import Settings
 @click.option("--profile", metavar="NAME", help="The chip; see `profiles list`.")
 @timing_options
 @fault_option
+@click.option("--extension", "extensions", multiple=True, metavar="NAME", help="Add commands.")
 @click.option("--trace", is_flag=True, help="Record each command; `status` shows where.")
 @click.option("--live", is_flag=True, help="Change a timed, running VM from its next command on.")
 @click.option("--config", is_flag=True, help="With --live: change its next start too.")
@@ -28,6 +29,7 @@ def command(
     profile: str | None,
     options: Options,
     faults: tuple[Fault, ...],
+    extensions: tuple[str, ...],
     trace: bool,
     live: bool,
     config: bool,
@@ -40,13 +42,14 @@ def command(
         domain = find_domain(connection, vm)
         before = None if profile and not live else attachment.settings_of(domain, live=live)
         if profile:
-            settings = Settings(profile, options, trace, faults)
+            settings = Settings(profile, options, trace, faults, extensions=extensions)
         elif before:
             settings = replace(
                 before,
                 options=replace(before.options, **given_options(options)),
                 trace=trace or before.trace,
                 faults=faults or before.faults,
+                extensions=extensions or before.extensions,
             )
         else:
             raise InputError(f"{domain.name()} has no profile yet: name one with --profile")
