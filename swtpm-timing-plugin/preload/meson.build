@@ -30,6 +30,7 @@ preload = shared_module(
     'output.c',
     'plugin.c',
     'refuse.c',
+    'saving.c',
     'settings.c',
     'status.c',
     'trace.c',

@@ -8,6 +8,8 @@
  *   SWTPM_TIMING_RECENT  a file that holds the latest such lines
  *   SWTPM_TIMING_STATUS  a file that holds the running totals
  *   SWTPM_TIMING_EXTENSIONS  the manifest that swtpm_timing/extension_files.py wrote
+ *   SWTPM_TIMING_SAVING  a FIFO that holds a byte while the VM is being saved or migrated
+ *   SWTPM_TIMING_CRB     if set, refuse a save that would lose a reply
  *   SWTPM_TIMING_PROBE   if set, say that the plugin has loaded, and exit
  */
 #include <errno.h>
@@ -26,6 +28,7 @@
 #include "meter.h"
 #include "price.h"
 #include "refuse.h"
+#include "saving.h"
 #include "settings.h"
 #include "status.h"
 #include "trace.h"
@@ -58,6 +61,7 @@ __attribute__((constructor)) static void load(void)
     trace_open();
     status_open();
     extension_start(getenv("SWTPM_TIMING_EXTENSIONS"));
+    saving_open();
     wait_init();
 }
 

@@ -15,6 +15,7 @@
 
 #include "clock.h"
 #include "intercept.h"
+#include "saving.h"
 
 /* The end of a wait is spun, because the kernel wakes a sleeper up to this late. */
 #define SPIN_NS 200000
@@ -28,6 +29,9 @@
 
 /* The order of the descriptors that swtpm's main loop polls. */
 enum { DATA_CLIENT, SIGNAL_PIPE, CONTROL_LISTENER, CONTROL_CLIENT, DATA_LISTENER, SLOT_COUNT };
+
+/* A wait watches two more. */
+enum { AWAITED = SLOT_COUNT, SAVING, WATCHED_COUNT };
 
 static int swtpm_fds[SLOT_COUNT] = {-1, -1, -1, -1, -1};
 
@@ -84,6 +88,10 @@ static const char *react(struct pollfd *watched)
 {
     if (watched[SIGNAL_PIPE].revents)
         return "signal";
+    if (watched[SAVING].revents && saving_is_under_way())
+        return "save";
+    if (saving_fd() < 0)
+        watched[SAVING].fd = -1;
     if (watched[DATA_CLIENT].revents & ~POLLRDHUP || watched[DATA_LISTENER].revents)
         return "closed";
     /* This client may still be reading; over TCP there is no telling. Serve it unless another
@@ -108,17 +116,19 @@ static const char *react(struct pollfd *watched)
     return NULL;
 }
 
+/* A save ends only a wait for time: a reply that is awaited on `fd` does not exist yet. */
 const char *wait_for_input(int fd, int64_t deadline_ns)
 {
     int control_fd = held_fd >= 0 ? held_fd : swtpm_fds[CONTROL_CLIENT];
     /* Neither the next command nor a second client ends a wait: each takes its turn. */
-    struct pollfd watched[SLOT_COUNT + 1] = {
+    struct pollfd watched[WATCHED_COUNT] = {
         [DATA_CLIENT] = {swtpm_fds[DATA_CLIENT], POLLRDHUP, 0},
         [SIGNAL_PIPE] = {swtpm_fds[SIGNAL_PIPE], POLLIN, 0},
         [CONTROL_LISTENER] = {control_fd < 0 ? swtpm_fds[CONTROL_LISTENER] : -1, POLLIN, 0},
         [CONTROL_CLIENT] = {control_fd, POLLIN, 0},
         [DATA_LISTENER] = {-1, POLLIN, 0},
-        [SLOT_COUNT] = {fd, POLLIN, 0},
+        [AWAITED] = {fd, POLLIN, 0},
+        [SAVING] = {fd < 0 ? saving_fd() : -1, POLLIN, 0},
     };
 
     for (;;) {
@@ -130,15 +140,22 @@ const char *wait_for_input(int fd, int64_t deadline_ns)
         if (sleep_ns <= 0)
             continue;
         struct timespec timeout = {sleep_ns / NS_PER_S, sleep_ns % NS_PER_S};
-        if (ppoll(watched, SLOT_COUNT + 1, &timeout, NULL) <= 0)
+        if (ppoll(watched, WATCHED_COUNT, &timeout, NULL) <= 0)
             continue;
         const char *reason = react(watched);
-        if (reason || watched[SLOT_COUNT].revents)
+        if (reason || watched[AWAITED].revents)
             return reason;
     }
 }
 
 const char *wait_until(int64_t deadline_ns)
 {
-    return wait_for_input(-1, deadline_ns);
+    if (deadline_ns <= clock_ns(CLOCK_MONOTONIC))
+        return NULL;
+    if (saving_is_under_way())
+        return "save";
+
+    const char *reason = wait_for_input(-1, deadline_ns);
+    saving_note_release();
+    return reason;
 }

@@ -7,7 +7,7 @@ void wait_init(void);
 
 /*
  * Waits until a time on CLOCK_MONOTONIC and returns NULL, or returns sooner with
- * the reason: "control", "closed" or "signal".
+ * the reason: "control", "closed", "save" or "signal".
  */
 const char *wait_until(int64_t deadline_ns);
 

@@ -2,16 +2,19 @@
 
 import os
 import shutil
+import sys
 import sysconfig
 import tempfile
 import venv
+import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 
-from fixtures.virsh import defined, run, succeed, swtpm_timing, timing, virsh
+from fixtures.virsh import defined, eventually, run, succeed, swtpm_timing, timing, virsh
 from swtpm_timing import paths
-from swtpm_timing.virt import installation, layout
+from swtpm_timing.virt import figures, installation, layout
 from swtpm_timing.virt.lab import temporary_lab
 
 pytestmark = pytest.mark.vm
@@ -47,11 +50,14 @@ def listing(host):
     return sorted(run(*host.inside("find", *places, *more, "-maxdepth", "1")).stdout.split())
 
 
-def test_install_and_uninstall(host, tmp_path):
+@pytest.fixture
+def environment(tmp_path):
     (tmp_path / "systemctl").write_text(SYSTEMCTL)
     (tmp_path / "systemctl").chmod(0o755)
-    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    return {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
 
+
+def test_install_and_uninstall(host, environment):
     def libvirt(*arguments):
         command = host.inside(*swtpm_timing("libvirt", *arguments))
         return run(*command, env=environment, umask=0o077)
@@ -87,6 +93,77 @@ def test_install_and_uninstall(host, tmp_path):
     assert listing(host) == before
 
 
+SELINUX_TOOL = """#!/bin/sh
+echo "${0##*/} $*" >>"${0%/*}/calls"
+[ "$1" != --list-modules ] || echo swtpm_timing
+"""
+
+
+def test_install_labels_where_selinux_is_present(host, environment, tmp_path):
+    """This kernel has no SELinux, so its switch and its tools are stand-ins."""
+    for tool in ("semodule", "restorecon"):
+        (tmp_path / tool).write_text(SELINUX_TOOL)
+        (tmp_path / tool).chmod(0o755)
+    script = (
+        "mount -t tmpfs tmpfs /sys/fs; mkdir /sys/fs/selinux; touch /sys/fs/selinux/enforce;"
+        '"$@" install; "$@" uninstall'
+    )
+    command = ("unshare", "--mount", "sh", "-ec", script, "sh", *swtpm_timing("libvirt"))
+    succeed(run(*host.inside("mkdir", "-p", "/run/systemd/system")))
+    succeed(run(*host.inside(*command), env=environment))
+    load, relabel, *_, unload, _ = (tmp_path / "calls").read_text().splitlines()
+    assert load == f"semodule --install {layout.SELINUX_MODULE}"
+    assert {"restorecon", str(layout.WRAPPER), str(layout.LIBRARY.parent)} <= set(relabel.split())
+    assert unload == "semodule --remove swtpm_timing"
+
+
+def wheel_of_the_installed_package(folder):
+    package = metadata.distribution("swtpm-timing")
+    wheel = folder / f"swtpm_timing-{package.version}-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for file in package.files:
+            if file.parts[0] != ".." and file.suffix != ".pyc" and file.name != "direct_url.json":
+                archive.write(file.locate(), file)
+    return wheel
+
+
+def test_the_role_sets_up_a_host_once_and_clears_it(host, environment, tmp_path):
+    # This link is the lab's way to the real /etc.
+    succeed(run(*host.inside("rm", "/etc/swtpm-timing")))
+    succeed(run(*host.inside("mkdir", "-p", "/run/systemd/system")))
+    # The role's environment borrows this one's pip and libraries, and apt is left out.
+    folder = tmp_path / "opt"
+    venv.create(folder / "venv", symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder / "venv"}))
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    (folder / "venv/bin/pip").write_text('#!/bin/sh\nexec "${0%/*}/python" -m pip "$@"\n')
+    (folder / "venv/bin/pip").chmod(0o755)
+    (tmp_path / "own.toml").write_text('format = 1\nextends = "instant"\n')
+    variables = {
+        "ansible_connection": "local",
+        "ansible_remote_tmp": str(tmp_path / "remote"),
+        "swtpm_timing_host_archive": str(wheel_of_the_installed_package(tmp_path)),
+        "swtpm_timing_host_folder": str(folder),
+        "swtpm_timing_host_packages": [],
+        "swtpm_timing_host_pip_arguments": "--no-deps --no-index --no-compile --ignore-installed",
+        "swtpm_timing_host_profiles": [str(tmp_path / "own.toml")],
+    }
+
+    def changes(state):
+        play = "from swtpm_timing.guests.playbooks import *; print(play([FOLDER / 'host.yml'], {}))"
+        program = play.format(variables | {"swtpm_timing_host_state": state})
+        return int(succeed(run(*host.inside(sys.executable, "-c", program), env=environment)))
+
+    before = listing(host)
+    assert changes("present")
+    assert changes("present") == 0
+    assert str(folder) in layout.under(host.root, layout.HOOK).read_text()
+    with defined(host, timing('profile="own"')) as vm:
+        succeed(virsh(host, "start", vm, "--paused"))
+    assert changes("absent")
+    assert (listing(host), folder.exists()) == (before, False)
+
+
 SESSION_VM = """\
 <domain type="qemu">
   <name>own</name><memory unit="MiB">16</memory><os><type>hvm</type></os>
@@ -116,7 +193,11 @@ def test_session_mode(host):
             }
             return succeed(run(*host.inside(*user, *command), env=environment))
 
-        as_user("virsh", "create", "--paused", home / "vm.xml")
+        as_user("virsh", "define", home / "vm.xml")
+        as_user("virsh", "start", "--paused", "own")
+        eventually(lambda: figures.NAMESPACE in as_user("virsh", "dumpxml", "own"))
+        as_user("virsh", "managedsave", "own")
+        as_user("virsh", "start", "--paused", "own")
         (status,) = (home / layout.SESSION_RUN).glob("*/status")
         assert '"instant"' in status.read_text()
         as_user("virsh", "destroy", "own")

@@ -101,5 +101,18 @@ def test_the_hook_never_fails_a_running_vm(tmp_path):
     xml = '<domain><metadata><t:nonsense xmlns:t="urn:swtpm-timing:9"/></metadata></domain>'
     hook = layout.under(tmp_path, layout.HOOK)
     assert run(hook, "vm", "prepare", input=xml).returncode == 2
-    for operation in ("reconnect", "started", "stopped", "release", "migrate", "restore"):
+    for operation in ("reconnect", "started", "stopped", "release", "restore"):
         assert succeed(run(hook, "vm", operation, input=xml)) == ""
+
+
+@pytest.mark.parametrize("has_swtpm_policy", [False, True])
+def test_the_selinux_module_compiles(tmp_path, has_swtpm_policy):
+    installation.place(tmp_path)
+    theirs = "(type swtpm_t) (type swtpm_exec_t) (roletype object_r swtpm_exec_t)"
+    (tmp_path / "swtpm.cil").write_text(theirs if has_swtpm_policy else "(type other_t)")
+    base = Path(__file__).with_name("selinux-base.cil")
+    module = layout.under(tmp_path, layout.SELINUX_MODULE)
+    succeed(run("secilc", base, "swtpm.cil", module, cwd=tmp_path))
+    labels = (tmp_path / "file_contexts").read_text()
+    assert f"{layout.RUN}(/.*)?\tsystem_u:object_r:swtpm_timing_data_t:s0" in labels
+    assert (f"{layout.WRAPPER}\t--\tsystem_u:object_r:swtpm_exec_t" in labels) == has_swtpm_policy

@@ -20,6 +20,7 @@ ANSIBLE = paths.DATA / "ansible"
 FOREIGN = "foreign"  # a file that marks a user's own image
 
 _DISK_SIZE = "4G"  # sparse
+_FOR_HOSTS = ("host.yml", "roles/swtpm_timing_host/")
 _SSH_FILES = ("id_ed25519", "known_hosts")
 
 
@@ -88,7 +89,8 @@ def _base(progress: Progress) -> Image:
             title = "Installing TrouSerS and tpm2-tools with Ansible"
             _provision(title, root, [ANSIBLE / "guest.yml"], (), progress)
 
-    inputs = [cache.contents(RECIPE), cache.contents(ANSIBLE)]
+    for_guests = [file for file in cache.contents(ANSIBLE) if not file[0].startswith(_FOR_HOSTS)]
+    inputs = [cache.contents(RECIPE), for_guests]
     return Image(cache.entry("image", inputs, make, progress))
 
 

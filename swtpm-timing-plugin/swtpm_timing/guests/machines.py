@@ -54,7 +54,7 @@ def saved(
             f"{verb} {hardware.name} with TPM {hardware.tpm_version} on {chosen.upper()}, once"
         )
         with _scratch() as files:
-            xml = _new(hardware, chosen, files)
+            xml = unbooted(hardware, chosen, files)
             with _running(lab.uri, hardware, xml, files, _CREATE, TIMEOUT_S) as guest:
                 if not hardware.boot_loader:
                     with _explained(guest, "booting"):
@@ -118,7 +118,9 @@ def twin_without_tpm(guest: Guest) -> Iterator[Guest]:
     """Make a machine like a guest's, from the same image but with no TPM, ready to `power_on`."""
     hardware = replace(guest.hardware, name=f"{guest.hardware.name}-without-tpm")
     with _scratch() as files:
-        xml = _new(hardware, accelerator.choose(hardware.image.folder / "vmlinuz", quiet), files)
+        xml = unbooted(
+            hardware, accelerator.choose(hardware.image.folder / "vmlinuz", quiet), files
+        )
         domain.remove_tpm(xml)
         with (
             _running(guest.uri, hardware, xml, files, _CREATE, guest.timeout_s) as twin,
@@ -127,7 +129,7 @@ def twin_without_tpm(guest: Guest) -> Iterator[Guest]:
             yield twin
 
 
-def _new(hardware: domain.Hardware, chosen: str, files: Path) -> Element:
+def unbooted(hardware: domain.Hardware, chosen: str, files: Path) -> Element:
     """Make the disks of a VM that has yet to boot, and describe it."""
     disk = hardware.image.folder / "disk.raw"
     overlay = ["qemu-img", "create", "-q", "-f", "qcow2", "-F", "raw", "-b"]

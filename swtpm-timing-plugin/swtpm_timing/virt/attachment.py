@@ -8,7 +8,7 @@ import libvirt
 
 from swtpm_timing import extension_files
 from swtpm_timing.errors import Error, InputError
-from swtpm_timing.virt import connection, layout, metadata, status, tables
+from swtpm_timing.virt import connection, figures, layout, metadata, status, tables
 from swtpm_timing.virt.metadata import Settings
 
 
@@ -42,6 +42,7 @@ def attach_live(domain: libvirt.virDomain, settings: Settings) -> Settings:
     if not os.access(files.folder, os.W_OK):
         raise Error(f"changing a running VM writes to {files.folder}: use sudo")
     _set(domain, metadata.NAMESPACE, _bare_xml(settings), libvirt.VIR_DOMAIN_AFFECT_LIVE)
+    _set(domain, figures.NAMESPACE, figures.note(compiled), libvirt.VIR_DOMAIN_AFFECT_LIVE)
     tables.publish(files.table, compiled)
     return settings
 
@@ -117,4 +118,5 @@ def _set(
     xml: str | None,
     scope: int = libvirt.VIR_DOMAIN_AFFECT_CONFIG,
 ) -> None:
-    domain.setMetadata(libvirt.VIR_DOMAIN_METADATA_ELEMENT, xml, metadata.PREFIX, namespace, scope)
+    prefix = figures.PREFIX if namespace == figures.NAMESPACE else metadata.PREFIX
+    domain.setMetadata(libvirt.VIR_DOMAIN_METADATA_ELEMENT, xml, prefix, namespace, scope)

@@ -9,7 +9,7 @@ import libvirt
 
 from swtpm_timing import paths
 from swtpm_timing.errors import Error, InputError
-from swtpm_timing.virt import connection, host, installation, layout, status
+from swtpm_timing.virt import connection, host, installation, layout, selinux, status
 
 _REINSTALL = "run `swtpm-timing libvirt install`"
 _PARTS = {"hook": layout.HOOK, "wrapper": layout.WRAPPER, "plugin": layout.LIBRARY}
@@ -30,6 +30,10 @@ def examine(daemon: libvirt.virConnect) -> Iterator[Finding]:
     files = [Finding(part, _file_problem(root, path)) for part, path in _PARTS.items()]
     yield from files
     yield Finding("AppArmor rules", _apparmor_problem(root))
+    if selinux.is_enabled() and root == Path("/") and os.geteuid() == 0:
+        yield Finding(
+            "SELinux module", None if selinux.is_loaded() else f"not loaded: {_REINSTALL}"
+        )
     if not any(finding.problem for finding in files):
         yield Finding("a timed test VM", _probe_problem(daemon))
     for vm in sorted(map(status.of, daemon.listAllDomains()), key=lambda vm: vm.name):

@@ -1,7 +1,8 @@
 """The hook's work for a VM that asks for a profile. A failure here stops the VM from starting.
 
 At `prepare` it leaves a table for the wrapper to find. At `start`, when swtpm runs and QEMU does
-not yet, it demands the plugin's own word that it is in place.
+not yet, it demands the plugin's own word that it is in place. At `migrate`, on the destination,
+it checks that the VM would get the figures that it has.
 """
 
 import os
@@ -13,7 +14,7 @@ from xml.etree import ElementTree
 
 from swtpm_timing import plugin
 from swtpm_timing.errors import Error
-from swtpm_timing.virt import layout, metadata, tables
+from swtpm_timing.virt import companion, figures, layout, metadata, selinux, tables
 from swtpm_timing.virt.layout import VmFiles
 
 WRAPPER_UNUSED = "libvirtd started swtpm without the wrapper"
@@ -29,15 +30,23 @@ def run(operation: str, domain: ElementTree.Element) -> None:
         return
     uuid = domain.findtext("uuid", "")
     files = VmFiles.system(uuid) if os.geteuid() == 0 else VmFiles.session(uuid)
-    if operation == "prepare":
+    if operation == "migrate":
+        figures.require_same(domain, tables.compile_for(domain, settings))
+    elif operation == "prepare":
         owner = layout.swtpm_account().pw_uid if os.geteuid() == 0 else os.geteuid()
         compiled = tables.compile_for(domain, settings)
         manifest = metadata.manifest_for(domain, settings, owner)
         _prepare(files, owner, compiled, settings.trace)
         if manifest:
             tables.publish(files.extensions, manifest)
+        if domain.find("devices/tpm[@model='tpm-crb']") is not None:
+            files.crb.touch()
+        selinux.relabel(files.folder.parent, files.trace.parent)
     else:
-        _verify(files)
+        pid = _verify(files)
+        note = figures.note(files.table.read_text("utf-8"))
+        setting = [uuid, figures.NAMESPACE, "--live", "--key", figures.PREFIX, "--set", note]
+        companion.start(files.saving, pid, domain.findtext("name", ""), setting)
 
 
 def _prepare(files: VmFiles, owner: int, compiled: str, trace: bool) -> None:
@@ -47,6 +56,8 @@ def _prepare(files: VmFiles, owner: int, compiled: str, trace: bool) -> None:
     _create(files.pid, owner, 0o644)
     _create(files.status, owner, 0o644)
     _create(files.recent, owner, 0o600)
+    os.mkfifo(files.saving, 0o600)
+    os.chown(files.saving, owner, -1)
     if trace:
         layout.make_folder(files.trace.parent)
         _set_aside(files.trace)
@@ -85,20 +96,22 @@ def _set_aside(trace: Path) -> None:
         trace.unlink()
 
 
-def _verify(files: VmFiles) -> None:
+def _verify(files: VmFiles) -> int:
+    """Return the process id of the swtpm in which the plugin has taken hold."""
     if not files.pid.read_text():
         raise Error(
             f"{WRAPPER_UNUSED} {layout.WRAPPER}, so the TPM would not be timed: restart libvirtd, "
             f"with {layout.WRAPPER.parent} ahead of the stock swtpm on its PATH"
         )
     deadline = time.monotonic() + _PLUGIN_TIMEOUT_S
-    while plugin.read_status(files.status) is None:
+    while (report := plugin.read_status(files.status)) is None:
         if time.monotonic() > deadline:
             raise Error(
                 f"the plugin {layout.LIBRARY} did not load into this VM's swtpm: "
                 f"look for an AppArmor or SELinux denial, and {_REINSTALL}"
             )
         time.sleep(0.01)
+    return report.pid
 
 
 def main() -> None:

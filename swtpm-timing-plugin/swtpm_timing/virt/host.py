@@ -17,23 +17,35 @@ import libvirt
 from swtpm_timing import paths
 from swtpm_timing.errors import Error
 from swtpm_timing.options import Options
-from swtpm_timing.virt import connection, diskless, hook, installation, layout, metadata, status
+from swtpm_timing.virt import (
+    connection,
+    diskless,
+    hook,
+    installation,
+    layout,
+    metadata,
+    selinux,
+    status,
+    system,
+)
 
 _URI = "qemu:///system"
 _ROOT = Path("/")
 
 
-def install(progress: Callable[[str], None]) -> None:
-    """Return only once a VM has started with a profile under the running libvirtd."""
+def install(progress: Callable[[str], None]) -> bool:
+    """Return whether anything changed, once the running libvirtd has started a timed VM."""
     _require_root()
     with connection.connect(_URI):
         pass  # With no libvirtd to ask, change nothing.
     progress(f"Installing {layout.HOOK}, {layout.WRAPPER} and {layout.LIBRARY}")
-    installation.place(_ROOT)
+    changed = installation.place(_ROOT)
     _reload_apparmor()
+    selinux.load(layout.SELINUX_MODULE)
+    selinux.relabel(layout.HOOK, layout.WRAPPER, layout.LIBRARY.parent, layout.RUN, layout.TRACES)
     progress("Starting a small paused VM, to see that libvirtd uses them")
     if not (unused := _probe_host()):
-        return
+        return changed
 
     restart = _restart_command()
     if restart is None or _list_vms(libvirt.VIR_CONNECT_LIST_DOMAINS_ACTIVE):
@@ -44,12 +56,13 @@ def install(progress: Callable[[str], None]) -> None:
             "that is under way does not"
         )
     progress(f"libvirtd ignores {unused} until it restarts, and runs no VM: {shlex.join(restart)}")
-    _run(restart)
+    system.run(restart)
     if unused := _probe_host():
         raise Error(
             f"libvirtd ignores {unused} even after a restart: see that it may read {layout.HOOK}, "
             f"and that {layout.WRAPPER.parent} comes before the stock swtpm on its PATH"
         )
+    return True
 
 
 def uninstall(*, force: bool) -> bool:
@@ -68,6 +81,8 @@ def uninstall(*, force: bool) -> bool:
     removed = installation.remove(_ROOT)
     if removed:
         _reload_apparmor()
+        selinux.unload()
+        selinux.relabel(layout.TRACES)
     return removed
 
 
@@ -143,10 +158,4 @@ def _reload_apparmor() -> None:
     if parser and profile.exists() and loaded.exists():
         names = {line.rpartition(" ")[0] for line in loaded.read_text().splitlines()}
         if names & {"libvirtd", "/usr/sbin/libvirtd"}:
-            _run([parser, "--replace", "--skip-read-cache", str(profile)])
-
-
-def _run(command: list[str]) -> None:
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise Error(f"`{shlex.join(command)}` failed: {done.stderr.strip()}")
+            system.run([parser, "--replace", "--skip-read-cache", str(profile)])

@@ -23,13 +23,14 @@ _APPARMOR_FILES = ("usr.sbin.libvirtd", "abstractions/libvirt-qemu")
 _BEGIN, _END = b"\n# BEGIN swtpm-timing\n", b"# END swtpm-timing\n"
 
 
-def place(root: Path, python: Path | None = None) -> None:
-    """Install under `root`, or bring an installation up to date."""
+def place(root: Path, python: Path | None = None) -> bool:
+    """Install under `root`, or bring an installation up to date. Return whether it changed."""
     for script in (layout.WRAPPER, layout.HOOK):
         if _is_foreign(layout.under(root, script)):
             raise Error(f"{script} exists and is not swtpm-timing's: move it away first")
     contents = {
         layout.LIBRARY: paths.PRELOAD_LIBRARY.read_bytes(),
+        layout.SELINUX_MODULE: _render("selinux/swtpm_timing.cil.in", str),
         layout.WRAPPER: _render("wrapper.in", shlex.quote),
         layout.HOOK: _render("hook.in", shlex.quote, python),
     }
@@ -39,6 +40,7 @@ def place(root: Path, python: Path | None = None) -> None:
         if layout.under(root, APPARMOR / name).exists()
     }
 
+    before = _state(root, [*contents, *rules])
     created = _created(root)
     for path in (*contents, *rules):
         created += layout.make_folder(layout.under(root, path.parent))
@@ -49,7 +51,8 @@ def place(root: Path, python: Path | None = None) -> None:
         target = layout.under(root, path)
         target.write_bytes(_without_our_rules(target) + _BEGIN + block + _END)
     for path, content in contents.items():
-        _replace(layout.under(root, path), content, 0o755)
+        _replace(layout.under(root, path), content, 0o644 if path.suffix == ".cil" else 0o755)
+    return _state(root, [*contents, *rules]) != before
 
 
 def remove(root: Path) -> bool:
@@ -57,7 +60,7 @@ def remove(root: Path) -> bool:
     created = _created(root)
     files = [layout.under(root, path) for path in (layout.HOOK, layout.WRAPPER)]
     files = [script for script in files if not _is_foreign(script)]
-    files += [layout.under(root, path) for path in (layout.LIBRARY, _RECORD)]
+    files += [layout.under(root, path) for path in (layout.LIBRARY, layout.SELINUX_MODULE, _RECORD)]
     installed = any(path.exists() for path in files)
     for name in _APPARMOR_FILES:
         local = layout.under(root, APPARMOR / "local" / name)
@@ -83,6 +86,11 @@ def apparmor_files_without_rules(root: Path) -> list[Path]:
         if layout.under(root, APPARMOR / name).exists() and not has_rules:
             lacking.append(APPARMOR / "local" / name)
     return lacking
+
+
+def _state(root: Path, files: list[Path]) -> dict[Path, tuple[int, bytes]]:
+    there = (layout.under(root, file) for file in files)
+    return {path: (path.stat().st_mode, path.read_bytes()) for path in there if path.exists()}
 
 
 def _is_foreign(script: Path) -> bool:

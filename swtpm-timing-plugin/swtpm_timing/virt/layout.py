@@ -13,6 +13,7 @@ HOOK = Path("/etc/libvirt/hooks/qemu.d/swtpm-timing")
 # Ahead of the stock swtpm on the PATH of the system's libvirtd, and of each user's.
 WRAPPER = Path("/usr/local/bin/swtpm")
 LIBRARY = Path("/usr/local/lib/swtpm-timing/libswtpm-timing.so")
+SELINUX_MODULE = LIBRARY.with_name("swtpm_timing.cil")
 RUN = Path("/run/swtpm-timing")
 TRACES = Path("/var/log/swtpm-timing")
 
@@ -65,6 +66,16 @@ class VmFiles:
     def status(self) -> Path:
         """Empty until the plugin has taken hold."""
         return self.folder / "status"
+
+    @property
+    def saving(self) -> Path:
+        """A FIFO that holds a byte while libvirt saves or migrates the VM."""
+        return self.folder / "saving"
+
+    @property
+    def crb(self) -> Path:
+        """Exists if the TPM's interface is CRB, which loses a reply that comes during a save."""
+        return self.folder / "crb"
 
     @property
     def recent(self) -> Path:

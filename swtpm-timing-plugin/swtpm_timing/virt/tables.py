@@ -8,17 +8,24 @@ from swtpm_timing import table
 from swtpm_timing.virt import metadata
 from swtpm_timing.virt.metadata import Settings
 
+BUS_MS = {"qemu": 1.3}
+"""What the virtual bus and Linux's driver add to a command, by the domain's type.
+
+`./run bench bus` measures it. "qemu" is TCG; KVM has not been measured.
+"""
+
 
 def compile_for(domain: Element, settings: Settings) -> str:
     """Return the table, if this domain has a TPM that these settings can apply to."""
     profile = metadata.profile_for(domain, settings.profile)
     for fault in settings.faults:
         fault.require_version(metadata.tpm_version(domain) or "")
+    bus_ms = BUS_MS.get(domain.get("type", ""), 0.0)
     return table.compile_table(
         profile,
         settings.options,
         settings.faults,
-        bus_ms=settings.bus_ms or 0.0,
+        bus_ms=bus_ms if settings.bus_ms is None else settings.bus_ms,
         trace_mib=settings.trace_mib,
     )
 

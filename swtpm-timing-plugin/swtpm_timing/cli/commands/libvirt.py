@@ -20,8 +20,8 @@ def install() -> None:
             f"libvirt will run this copy of swtpm-timing as root, and {path} is not root's alone: "
             "on a shared host, install from a virtual environment that root owns"
         )
-    host.install(progress)
-    click.echo("Installed: the running libvirtd uses the hook and the wrapper.")
+    outcome = "Installed" if host.install(progress) else "Already installed"
+    click.echo(f"{outcome}: the running libvirtd uses the hook and the wrapper.")
 
 
 @command.command()

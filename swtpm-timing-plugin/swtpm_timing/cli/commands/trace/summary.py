@@ -42,7 +42,9 @@ def command(file: Path, as_json: bool) -> None:
     if summary.late:
         click.echo(f"Late by over 1 ms, because the host was slow or busy: {summary.late}.")
     if summary.interrupted:
-        click.echo(f"Cut short by a control message or a closed socket: {summary.interrupted}.")
+        click.echo(
+            f"Cut short by a control message, a save or a closed socket: {summary.interrupted}."
+        )
     if summary.faulted:
         click.echo(
             f"Struck by a fault: {summary.faulted}, with {summary.stall_ms:.1f} ms of stalls."

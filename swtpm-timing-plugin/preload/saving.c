@@ -1,0 +1,87 @@
+/*
+ * Keeps a held reply from spoiling a save, a snapshot or a migration.
+ *
+ * QEMU writes out a VM's memory, then waits for the TPM's reply, then asks for the TPM's state. It
+ * tells swtpm nothing before that. The buffer of a CRB is memory, so a reply that comes after its
+ * page has gone is lost, and the restored guest reads its own request instead.
+ *
+ * So swtpm_timing/virt/companion.py keeps a byte in a FIFO while libvirt does such a job, and no
+ * reply is held meanwhile. Should its word come too late, the state is refused: the job then
+ * fails, and the VM runs on.
+ */
+#include "saving.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <libtpms/tpm_error.h>
+#include <libtpms/tpm_library.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "clock.h"
+#include "intercept.h"
+#include "refuse.h"
+
+/* A request for the state that comes this soon after a reply means that QEMU was waiting for it. */
+#define AWAITED_NS (50 * NS_PER_MS)
+
+/* Unwarned, a reply may also leave in a migration's last pass, which QEMU plans to last 300 ms. */
+#define LAST_PASS_NS NS_PER_S
+
+/* swtpm's own, which writes to the log that libvirt keeps. No header declares it. */
+extern int logprintf(int fd, const char *format, ...) __attribute__((weak));
+
+static int fifo = -1;
+static bool is_crb;
+static int64_t released_ns;
+
+void saving_open(void)
+{
+    const char *path = getenv("SWTPM_TIMING_SAVING");
+
+    is_crb = getenv("SWTPM_TIMING_CRB");
+    if (!path)
+        return;
+    fifo = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    if (fifo < 0)
+        refuse("cannot read %s: %s", path, strerror(errno));
+}
+
+int saving_fd(void)
+{
+    return fifo;
+}
+
+bool saving_is_under_way(void)
+{
+    struct pollfd watched = {fifo, POLLIN, 0};
+
+    if (fifo < 0 || ppoll(&watched, 1, &(struct timespec){0}, NULL) <= 0)
+        return false;
+    if (watched.revents == POLLIN)
+        return true;
+    /* The companion has died, and a byte that it left must not switch the waits off for good. */
+    close(fifo);
+    fifo = -1;
+    return false;
+}
+
+void saving_note_release(void)
+{
+    released_ns = clock_ns(CLOCK_MONOTONIC);
+}
+
+/* swtpm calls this when QEMU asks for the TPM's state. */
+EXPORT TPM_RESULT TPMLIB_VolatileAll_Store(unsigned char **buffer, uint32_t *buflen)
+{
+    int64_t unsafe_ns = saving_is_under_way() ? AWAITED_NS : LAST_PASS_NS;
+
+    if (!is_crb || !released_ns || clock_ns(CLOCK_MONOTONIC) - released_ns > unsafe_ns)
+        return REAL(TPMLIB_VolatileAll_Store)(buffer, buflen);
+    if (logprintf)
+        logprintf(STDERR_FILENO, "swtpm-timing: refused a save or migration in the middle of a "
+                                 "command, whose reply tpm-crb would lose: try again\n");
+    return TPM_FAIL;
+}
