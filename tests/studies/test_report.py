@@ -18,6 +18,8 @@ from swtpm_timing.studies import store
 from swtpm_timing.studies.reports import ranking, tally, text
 from swtpm_timing.studies.reports.series import Estimate
 from swtpm_timing.studies.reports.timeline import Timeline
+from swtpm_timing.tpm import swtpm
+from swtpm_timing.tpm.tpm12 import Tpm12
 
 MARKUP = '=1+1<img src=x onerror="alert(1)">$^$|*a*--></svg>'
 
@@ -60,6 +62,15 @@ def test_the_figures_are_those_of_the_trusted_phases_traces(results_of):
 def test_an_interval_is_student_s():
     assert Estimate.of([1, 2, 3]) == Estimate(2, pytest.approx(4.302653 / 3**0.5))
     assert Estimate.of([1]) == Estimate(1, None)
+
+
+def test_energy_is_shown_where_the_profile_knows_it(without_vms):
+    with swtpm.started("1.2", profiles.find("zaurus-rsa"), Options(mode="account")) as running:
+        Tpm12(running.connection).create_endorsement_key()
+        energy_mj = traces.summarize(running.trace).charged_mj
+        html = study("report", running.trace.path, "--format", "html").out
+    assert energy_mj > 0
+    assert {"energy, mJ", f"{energy_mj:,.1f}"} <= set(Page(html).texts)
 
 
 def test_late_replies_are_mentioned(results_of):

@@ -161,7 +161,8 @@ def _notes_on_options(runs: list[Finished]) -> Iterator[str]:
     if options.mode == "account":
         yield (
             "In account mode nothing waited. The time elapsed is worked out, as the time seen plus"
-            " the time charged, and shows no time-out, retry or race."
+            " the time charged, and shows no time-out, retry or race. A scenario's own metrics"
+            " leave the charges out."
         )
     charged = [run.tpm for run in timed if run.tpm.charged_ms and options.mode == "delay"]
     if late := sum(tpm.late for tpm in charged):
