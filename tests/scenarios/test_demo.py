@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from swtpm_timing.guests import cache
+from swtpm_timing.virt.tables import BUS_MS
 
 pytestmark = pytest.mark.vm
 
@@ -70,7 +71,8 @@ def test_the_demo_sets_the_chip_beside_stock():
     for command, at_least_ms in (("TPM_Seal", 150), ("TPM_Unseal", 300)):
         row = re.search(rf"^{command} +4 +(\S+) +(\S+) +(\S+)", table, re.MULTILINE)
         stock, timed, charged = map(float, row.groups())
-        assert timed >= charged > at_least_ms
+        assert charged > at_least_ms
+        assert timed >= charged - BUS_MS["qemu"] - 0.1  # both are rounded
         assert stock > 0
 
 
