@@ -66,7 +66,7 @@ def _print(stock: Result, timed: Result) -> None:
     notes = [
         *wording.notes(timed),
         f"Stock is swtpm under the profile `{_STOCK}`, which traces each command and delays none.",
-        "Under TCG swtpm waits about a millisecond less than it charges: the virtual bus adds that.",
+        "Under TCG swtpm waits a little less than it charges: the virtual bus adds the rest.",
         "The commands are those of create-key, seal and unseal.",
         "A charge was measured on that chip, derived from its other figures, or only assumed.",
     ]
