@@ -190,7 +190,7 @@ EXPORT TPM_RESULT TPMLIB_Process(unsigned char **respbuffer, uint32_t *resp_size
                                  uint32_t *respbufsize, unsigned char *command,
                                  uint32_t command_size)
 {
-    struct entry entry = {.seq = ++totals.commands, .arrival_ns = clock_ns(CLOCK_MONOTONIC)};
+    struct entry entry = {.seq = ++totals.commands, .arrival_ns = wait_arrival_ns()};
     struct bytes request = {command, command_size};
 
     entry.new_table = take_new_table();

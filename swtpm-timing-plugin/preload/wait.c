@@ -17,8 +17,11 @@
 #include "intercept.h"
 #include "saving.h"
 
-/* The end of a wait is spun, because the kernel wakes a sleeper up to this late. */
-#define SPIN_NS 200000
+/*
+ * The end of a wait is spun, because the kernel wakes a sleeper about this late. A longer spin is
+ * no more accurate, and holds up the other TPMs of a crowded host.
+ */
+#define SPIN_NS 100000
 
 /* ppoll() may oversleep by a thousandth of its time-out, or a 200th if niced; so ask for less. */
 #define SLACK_DIVISOR 128
@@ -37,6 +40,21 @@ static int swtpm_fds[SLOT_COUNT] = {-1, -1, -1, -1, -1};
 
 /* A control connection that a wait accepted, to see its message, and that swtpm is yet to get. */
 static int held_fd = -1;
+
+/* Reading a command takes swtpm no longer than this, unless it has had to wait for the rest. */
+#define READ_NS 100000
+
+/* When swtpm last saw that a command had come. */
+static int64_t readable_ns;
+
+int64_t wait_arrival_ns(void)
+{
+    int64_t now_ns = clock_ns(CLOCK_MONOTONIC);
+    int64_t arrival_ns = now_ns - readable_ns <= READ_NS ? readable_ns : now_ns;
+
+    readable_ns = 0;
+    return arrival_ns;
+}
 
 void wait_init(void)
 {
@@ -58,8 +76,13 @@ EXPORT int poll(struct pollfd *fds, nfds_t nfds, int timeout)
         if (fds[slot].fd >= 0 || slot == DATA_CLIENT || slot == CONTROL_CLIENT)
             swtpm_fds[slot] = fds[slot].fd;
     }
-    if (held_fd < 0 || fds[CONTROL_LISTENER].fd < 0)
-        return REAL(poll)(fds, nfds, timeout);
+    if (held_fd < 0 || fds[CONTROL_LISTENER].fd < 0) {
+        int ready = REAL(poll)(fds, nfds, timeout);
+
+        if (ready > 0 && fds[DATA_CLIENT].revents & POLLIN)
+            readable_ns = clock_ns(CLOCK_MONOTONIC);
+        return ready;
+    }
     for (int slot = 0; slot < SLOT_COUNT; slot++)
         fds[slot].revents = slot == CONTROL_LISTENER ? POLLIN : 0;
     return 1;

@@ -5,6 +5,9 @@
 /* Call before swtpm installs its seccomp filter. */
 void wait_init(void);
 
+/* Returns when the command that swtpm has just read came in. Call it once for each. */
+int64_t wait_arrival_ns(void);
+
 /*
  * Waits until a time on CLOCK_MONOTONIC and returns NULL, or returns sooner with
  * the reason: "control", "closed", "save" or "signal".

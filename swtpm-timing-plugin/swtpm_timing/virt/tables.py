@@ -8,7 +8,7 @@ from swtpm_timing import table
 from swtpm_timing.virt import metadata
 from swtpm_timing.virt.metadata import Settings
 
-BUS_MS = {"qemu": 1.3}
+BUS_MS = {"qemu": 1.2}
 """What the virtual bus and Linux's driver add to a command, by the domain's type.
 
 `./run bench bus` measures it. "qemu" is TCG; KVM has not been measured.
