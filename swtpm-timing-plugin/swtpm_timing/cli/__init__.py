@@ -29,13 +29,18 @@ def _unwind(number: int, _frame: FrameType | None) -> None:
 
 
 def main() -> None:
+    run(program, "swtpm-timing")
+
+
+def run(group: click.Group, name: str) -> None:
+    """Run a command line, and turn each failure into one message and an exit status."""
     # Leave as Ctrl-C does, through every `finally`, so that no VM or swtpm stays behind.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, _unwind)
     warnings.showwarning = lambda message, *_, **__: warn(str(message))
     try:
-        program(prog_name="swtpm-timing")
+        group(prog_name=name)
     except Error as error:
         click.echo(f"swtpm-timing: {error}", err=True)
         sys.exit(error.exit_status)

@@ -15,14 +15,15 @@ SUITE = "bookworm"
 _HOST_CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 
 
-def sources() -> list[str]:
-    """Return sources.list lines for the guest's suite, on the mirrors that the host uses."""
+def sources(suite: str = SUITE) -> list[str]:
+    """Return sources.list lines for a suite, on the mirrors that the host uses."""
     if chosen := os.environ.get(VARIABLE):
-        return [f"deb {chosen} {SUITE} main"]
-    return sources_from(_ask("apt-get", "indextargets", "--format=$(ORIGIN)|$(LABEL)|$(REPO_URI)"))
+        return [f"deb {chosen} {suite} main"]
+    targets = _ask("apt-get", "indextargets", "--format=$(ORIGIN)|$(LABEL)|$(REPO_URI)")
+    return sources_from(targets, suite)
 
 
-def sources_from(targets: str) -> list[str]:
+def sources_from(targets: str, suite: str = SUITE) -> list[str]:
     """Choose Debian's own archives from apt's lines of "origin|label|address"."""
     rows = [line.split("|", 2) for line in targets.splitlines()]
     by_label = {label: address for origin, label, address in reversed(rows) if origin == "Debian"}
@@ -31,8 +32,10 @@ def sources_from(targets: str) -> list[str]:
             "the host's apt knows no Debian mirror: run `apt-get update`, "
             f"or set {VARIABLE} to a mirror's address"
         )
-    suites = {"Debian": SUITE, "Debian-Security": f"{SUITE}-security"}
-    return [f"deb {by_label[key]} {suite} main" for key, suite in suites.items() if key in by_label]
+    suites = {"Debian": suite} | (
+        {} if suite == "sid" else {"Debian-Security": f"{suite}-security"}
+    )
+    return [f"deb {by_label[key]} {name} main" for key, name in suites.items() if key in by_label]
 
 
 def apt_settings() -> str:

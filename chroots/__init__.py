@@ -1,0 +1,1 @@
+"""Checks that need a clean Debian system, each in a chroot: `./run chroot`."""
