@@ -39,13 +39,14 @@ def sources_from(targets: str, suite: str = SUITE) -> list[str]:
 
 
 def apt_settings() -> str:
-    """Return the host's proxy settings, in the syntax of apt.conf."""
+    """Return the host's proxies, and how old it lets a mirror be, in the syntax of apt.conf."""
     lines = _ask("apt-config", "dump", "--no-empty", "Acquire::http", "Acquire::https").splitlines()
     proxies = [f"{line}\n" for line in lines if "::proxy" in line.lower()]
     for scheme in ("http", "https"):
         if proxy := os.environ.get(f"{scheme}_proxy"):
             proxies.insert(0, f'Acquire::{scheme}::Proxy "{proxy}";\n')
-    return "".join(['Acquire::Languages "none";\n', 'Acquire::Retries "3";\n', *proxies])
+    dates = _ask("apt-config", "dump", "--no-empty", "Acquire::Check-Valid-Until")
+    return "".join(['Acquire::Languages "none";\n', 'Acquire::Retries "3";\n', dates, *proxies])
 
 
 @contextmanager
