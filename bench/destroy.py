@@ -47,7 +47,10 @@ def _first_command(lab: Lab, options: Options) -> tuple[float, traces.Record]:
     # A command is traced only when it ends, so one cannot wait for it to begin. On a busy host the
     # firmware may not have sent it yet: then the trace stays empty, and the next try waits longer.
     for pause_s in (1, 4, 16):
-        with _running(lab, metadata.element("infineon-1.2", options, True)) as (domain, trace):
+        with _running(lab, metadata.Settings("infineon-1.2", options, True).element()) as (
+            domain,
+            trace,
+        ):
             time.sleep(pause_s)
             seconds = _destroy(lab, domain)
         for record in traces.read(trace):

@@ -35,7 +35,9 @@ def running(lab: Lab) -> Iterator[dict[str, Guest]]:
         guests = {}
         for name, link in network.links(list(PROFILES)).items():
             profile = PROFILES[name]
-            timing = metadata.element(profile, Options(), trace=True) if profile else None
+            timing = (
+                metadata.Settings(profile, Options(), trace=True).element() if profile else None
+            )
             guests[name] = stack.enter_context(machines.restored(lab, states[name], timing, link))
         guests["stock"].run(f"{_VAULT} create-key")
         yield guests

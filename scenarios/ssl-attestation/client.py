@@ -13,8 +13,7 @@ import msgspec
 from OpenSSL import SSL
 
 from swtpm_timing import attestation
-from swtpm_timing.errors import Error
-from swtpm_timing.scenarios.run import Refused
+from swtpm_timing.errors import Error, Refused
 
 from . import tls
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from swtpm_timing.attestation import Quote, Verifier
-from swtpm_timing.scenarios.run import Refused
+from swtpm_timing.errors import Refused
 
 from . import logs
 from .known_good import KnownGood

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from swtpm_timing import attestation
 from swtpm_timing.attestation.evidence import Fields, parsing
-from swtpm_timing.scenarios.run import Refused
+from swtpm_timing.errors import Refused
 
 IMA_PCR = 10
 MAX_BYTES = 1 << 20

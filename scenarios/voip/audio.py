@@ -10,7 +10,7 @@ import struct
 import wave
 from dataclasses import dataclass
 
-from swtpm_timing.scenarios.run import Refused
+from swtpm_timing.errors import Refused
 
 RATE_HZ = 8000
 FRAMES_PER_S = 50

@@ -2,7 +2,7 @@
 
 import time
 
-from swtpm_timing.scenarios.run import Refused
+from swtpm_timing.errors import Refused
 
 from .phone import Phone
 from .server import Request, Server

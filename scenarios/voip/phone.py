@@ -2,9 +2,8 @@
 
 import json
 
-from swtpm_timing.errors import Error
+from swtpm_timing.errors import Error, Refused
 from swtpm_timing.guests.guest import Guest
-from swtpm_timing.scenarios.run import Refused
 
 from . import audio
 from .channel import Channel

@@ -7,7 +7,7 @@ from cryptography import x509
 
 from swtpm_timing import attestation
 from swtpm_timing.attestation.agent import APPLICATION_PCR
-from swtpm_timing.scenarios.run import Refused
+from swtpm_timing.errors import Refused
 
 from .phone import RUNNING_PROGRAM, SESSION_KEY_BYTES, Phone
 from .server import Party, Request

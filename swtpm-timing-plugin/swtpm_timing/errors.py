@@ -1,4 +1,4 @@
-"""The two ways to fail. Each carries one message that names the cause and the mend."""
+"""The ways to fail. Each carries one message that names the cause and the mend."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -14,6 +14,10 @@ class InputError(Error):
     """What the user typed or handed in cannot be used."""
 
     exit_status = 2
+
+
+class Refused(Error):
+    """A verifier checked what another party sent, and does not accept it."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 
 from swtpm_timing.errors import InputError, suggestion
 from swtpm_timing.options import typed
-from swtpm_timing.pricing import COMMANDS
+from swtpm_timing.pricing import COMMANDS, version_of
 
 ANSWERS = ("retry", "testing", "yielded", "nv_rate")
 ANY_COMMAND = "*"
@@ -88,9 +88,7 @@ class Fault:
 
     def require_version(self, tpm_version: str) -> None:
         """Refuse a fault that could never strike."""
-        if self.command != ANY_COMMAND and self.command.startswith("TPM2_") != (
-            tpm_version == "2.0"
-        ):
+        if self.command != ANY_COMMAND and version_of(self.command) != tpm_version:
             raise self._error(f"a TPM {tpm_version} has no such command")
 
     def _error(self, cause: str) -> InputError:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from swtpm_timing import paths
 from swtpm_timing.errors import Error, InputError
 
+TPM_VERSIONS = ("1.2", "2.0")
+
 BASES = ("measured", "derived", "assumed")
 """What a figure can rest on, from the firmest to the weakest."""
 
@@ -31,6 +33,11 @@ COMMANDS = _names(_library.swtpm_timing_command_name)
 """The commands of both TPM versions, as traces name them."""
 
 _OP_INDEX = {op: index for index, op in enumerate(OPS)}
+
+
+def version_of(command: str) -> str:
+    """Return the version of TPM that has a command, named as in traces."""
+    return "2.0" if command.startswith("TPM2_") else "1.2"
 
 
 class _Work(ctypes.Structure):

@@ -9,7 +9,7 @@ from typing import Any
 from swtpm_timing.errors import InputError
 from swtpm_timing.faults import MAX_FAULTS, Fault
 from swtpm_timing.options import Options
-from swtpm_timing.pricing import Pricer
+from swtpm_timing.pricing import Pricer, version_of
 from swtpm_timing.profiles import CommandTime, Figure, Profile, gaps, spreads
 
 TRACE_MIB = 1024
@@ -134,7 +134,7 @@ def _rules(time: CommandTime, costs_only: Pricer) -> Iterator[tuple[tuple[str, s
     )
     command, variant = time.key
     yield time.key, _line("rule", command, variant or "-", figure.basis, numbers)
-    if not command.startswith("TPM2_"):
+    if version_of(command) == "1.2":
         # The correction holds inside a transport session too, where nobody has measured it.
         wrapped = ("TPM_ExecuteTransport", f"{command}:{variant}".rstrip(":"))
         basis = "assumed" if figure.basis == "assumed" else "derived"

@@ -13,8 +13,8 @@ from swtpm_timing.errors import Error, InputError
 from swtpm_timing.guests import machines
 from swtpm_timing.guests.guest import Guest
 from swtpm_timing.options import Options
+from swtpm_timing.pricing import TPM_VERSIONS
 from swtpm_timing.profiles import Profile
-from swtpm_timing.profiles.model import TPM_VERSIONS
 from swtpm_timing.scenarios import application, runner
 from swtpm_timing.studies import applications
 from swtpm_timing.tomlfile import Table
@@ -113,7 +113,7 @@ def vm(lab: Lab, request: Request, settings: dict[str, Any], test_file: Path) ->
     table.allow_only(applications.GUEST_KEYS)
     own = applications.read(table, applications.Sources(test_file), "")
     (state,) = runner.prepare(lab, own, request.tpm_version, print).values()
-    timing = metadata.element(profile.name, request.options, trace=True)
+    timing = metadata.Settings(profile.name, request.options, trace=True).element()
     with machines.restored(lab, state, timing) as guest:
         own.install(guest)
         yield TimedVm(request, guest)

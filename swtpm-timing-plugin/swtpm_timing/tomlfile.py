@@ -3,6 +3,7 @@
 import math
 import tomllib
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,14 @@ class Table:
     def error(self, key: str, cause: str) -> InputError:
         return InputError(f"{self._path}: {self._place}{key}: {cause}")
 
+    @contextmanager
+    def blamed(self, key: str) -> Iterator[None]:
+        """Give the place of a key to a refusal that comes from elsewhere."""
+        try:
+            yield
+        except InputError as error:
+            raise self.error(key, str(error)) from None
+
     def allow_only(self, known: Collection[str]) -> None:
         for key in self:
             if key not in known:
@@ -60,11 +69,21 @@ class Table:
             raise self.error(key, f"must be one of {', '.join(allowed)}, not {value!r}")
         return value.lower()
 
-    def number(self, key: str, most: float = MAX_NUMBER) -> float:
-        """Return a finite number that is not negative."""
-        value = self._get(key, int | float, "a number")
+    def flag(self, key: str, *, default: bool) -> bool:
+        value = self._values.get(key, default)
+        if not isinstance(value, bool):
+            raise self.error(key, f"must be true or false, not {value!r:.60}")
+        return value
+
+    def signed_number(self, key: str) -> float:
+        value: float = self._get(key, int | float, "a number")
         if isinstance(value, float) and not math.isfinite(value):
             raise self.error(key, f"must be a finite number, not {value}")
+        return value
+
+    def number(self, key: str, most: float = MAX_NUMBER) -> float:
+        """Return a finite number that is not negative."""
+        value = self.signed_number(key)
         if value < 0:
             raise self.error(key, f"must not be negative, but is {value}")
         if value > most:
@@ -84,6 +103,11 @@ class Table:
         if not all(isinstance(value, str) and value.strip() for value in values):
             raise self.error(key, f"must be a list of texts in quotes, not {values!r:.60}")
         return [value.strip() for value in values]
+
+    def value(self, key: str) -> str | int | float | bool:
+        if isinstance(self._values.get(key), list):
+            raise self.error(key, "must be one value, not a list")
+        return self.values(key)[0]
 
     def values(self, key: str) -> list[str | int | float | bool]:
         """Return a list of at least one plain value, or one such value as a list."""
@@ -111,6 +135,8 @@ class Table:
         ]
 
     def _as_list(self, key: str) -> list[Any]:
+        if key not in self:
+            raise self.error(key, "missing")
         value = self._values[key]
         values = value if isinstance(value, list) else [value]
         if any(isinstance(one, str) and "\0" in one for one in values):

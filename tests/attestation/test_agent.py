@@ -5,8 +5,7 @@ import subprocess
 import pytest
 
 from swtpm_timing import attestation
-from swtpm_timing.errors import Error, InputError
-from swtpm_timing.scenarios.run import Refused
+from swtpm_timing.errors import Error, InputError, Refused
 
 # What TrouSerS and the EK's policy add.
 SESSIONS = {

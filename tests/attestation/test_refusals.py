@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from swtpm_timing import attestation
 from swtpm_timing.attestation import formats
-from swtpm_timing.errors import InputError
-from swtpm_timing.scenarios.run import Refused
+from swtpm_timing.errors import InputError, Refused
 
 quick = settings(derandomize=True, deadline=None, max_examples=80)
 

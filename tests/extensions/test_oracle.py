@@ -8,7 +8,8 @@ from dataclasses import replace
 import pytest
 
 from fixtures.tpms import cli
-from swtpm_timing.designs import Rejected, bench, oracle, oracle2
+from swtpm_timing.designs import bench, oracle, oracle2
+from swtpm_timing.errors import Refused
 from swtpm_timing.extension import keys
 from swtpm_timing.tpm import swtpm
 from swtpm_timing.tpm.connection import Relay
@@ -78,11 +79,11 @@ def test_a_tpm_that_is_not_on_the_list_is_refused(world):
 def test_a_destination_checks_the_certificate_and_the_list(world):
     (source, member, _, outsider), members, key = world
     blob = source.export(key, members, member.member)
-    with pytest.raises(Rejected, match="did not certify"):
+    with pytest.raises(Refused, match="did not certify"):
         member.install(key, members, bytes(20), blob)
-    with pytest.raises(Rejected, match="did not certify"):
+    with pytest.raises(Refused, match="did not certify"):
         member.install(key, [outsider.member, *members], NONCE, blob)
-    with pytest.raises(Rejected, match="other TPMs"):
+    with pytest.raises(Refused, match="other TPMs"):
         member.install(key, members[:2], NONCE, blob)
 
 

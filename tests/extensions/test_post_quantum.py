@@ -9,9 +9,8 @@ from dilithium_py.ml_dsa import ML_DSA_44
 
 from fixtures.tpms import cli
 from swtpm_timing import profiles, table
-from swtpm_timing.designs import Rejected
 from swtpm_timing.designs.post_quantum import Algorithm, PostQuantumTpm, check_quote
-from swtpm_timing.errors import InputError
+from swtpm_timing.errors import InputError, Refused
 from swtpm_timing.options import Options
 from swtpm_timing.pricing import Work
 from swtpm_timing.tpm import swtpm
@@ -93,7 +92,7 @@ def test_a_quote_vouches_for_fresh_pcrs(tpm):
         ("lacks a half", nonce, pcrs, quote.signature[:1]),
         ("does not verify", nonce, pcrs, forged),
     ):
-        with pytest.raises(Rejected, match=reason):
+        with pytest.raises(Refused, match=reason):
             check_quote(key, challenge, expected, replace(quote, signature=signature))
 
 

@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 
 from fixtures.tpms import cli
-from swtpm_timing.designs import Rejected, bench, log_counters
+from swtpm_timing.designs import bench, log_counters
 from swtpm_timing.designs.log_counters import LogCounters, LogSetup
 from swtpm_timing.designs.tree_counters import TreeCounters
 from swtpm_timing.designs.wallet import Buyer, Directory, Issuer, Merchant
+from swtpm_timing.errors import Refused
 from swtpm_timing.extension.keys import rsa_verifies
 from swtpm_timing.tpm import swtpm
 from swtpm_timing.tpm.wire import TpmError, u32
@@ -52,7 +53,7 @@ def test_a_balance_is_spent_once(request, scheme):
         (buyer.tokens[1023], 1, "another wallet's"),
     ):
         buyer.tokens[0] = token
-        with pytest.raises(Rejected, match=reason):
+        with pytest.raises(Refused, match=reason):
             music.sell(buyer, 0, price)
 
 
@@ -67,7 +68,7 @@ def test_a_certificate_answers_one_request(request, scheme):
         (verifier.read, 6, NONCE),
         (verifier.increment, 5, NONCE),
     ):
-        with pytest.raises(Rejected):
+        with pytest.raises(Refused):
             check(counter, nonce, certificate)
 
 
@@ -84,7 +85,7 @@ def test_a_log_that_hides_an_increment_is_rejected(log):
         ((old, other, replace(again, counter=8), last), "did not sign"),
         ((), "does not begin"),
     ):
-        with pytest.raises(Rejected, match=reason):
+        with pytest.raises(Refused, match=reason):
             log.verifier.read(7, NONCE, replace(honest, history=history))
 
 

@@ -4,7 +4,8 @@ import subprocess
 import pytest
 
 from swtpm_timing.errors import Error
-from swtpm_timing.guests import accelerator, images, machines, playbooks, quiet, steps
+from swtpm_timing.guests import accelerator, images, machines, playbooks, steps
+from swtpm_timing.messages import quiet
 from swtpm_timing.scenarios import definition
 
 pytestmark = pytest.mark.vm

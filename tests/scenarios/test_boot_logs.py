@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from swtpm_timing.attestation import digest, pcr_value
-from swtpm_timing.scenarios.run import Refused
+from swtpm_timing.errors import Refused
 
 logs, known_good, appraisal = (
     import_module(f"swtpm_timing.data.scenarios.trusted-boot.{name}")

@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from swtpm_timing.errors import Error
+from swtpm_timing.errors import Error, Refused
 from swtpm_timing.guests.ssh import CommandFailed
-from swtpm_timing.scenarios.run import Refused, Run
+from swtpm_timing.scenarios.run import Run
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scenarios.voip import audio
-from swtpm_timing.scenarios.run import Refused
+from swtpm_timing.errors import Refused
 
 SPEECH = audio.Speech.of("alice", 2)
 HEADER = SPEECH.wav()[: audio.WAV_HEADER_BYTES]

@@ -14,6 +14,7 @@ import pytest
 
 from fixtures.virsh import defined, eventually, run, succeed, swtpm_timing, timing, virsh
 from swtpm_timing import paths
+from swtpm_timing.stock import SYSTEM_PATH
 from swtpm_timing.virt import figures, installation, layout
 from swtpm_timing.virt.lab import temporary_lab
 
@@ -188,7 +189,7 @@ def test_session_mode(host):
             user = ("setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups")
             environment = {
                 "HOME": folder,
-                "PATH": f"{layout.WRAPPER.parent}:{layout.SYSTEM_PATH}",
+                "PATH": f"{layout.WRAPPER.parent}:{SYSTEM_PATH}",
                 "LIBVIRT_DEFAULT_URI": "qemu:///session",
             }
             return succeed(run(*host.inside(*user, *command), env=environment))

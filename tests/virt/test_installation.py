@@ -8,6 +8,7 @@ import pytest
 from fixtures.virsh import run, succeed, swtpm_timing
 from swtpm_timing import paths, profiles
 from swtpm_timing.errors import Error
+from swtpm_timing.stock import SYSTEM_PATH
 from swtpm_timing.tpm.swtpm import started
 from swtpm_timing.virt import installation, layout
 
@@ -58,7 +59,7 @@ def test_placing_twice_and_removing_restores_the_tree(confined):
 def test_apparmor_accepts_the_rules(confined):
     installation.place(confined)
     rules = layout.under(confined, installation.APPARMOR)
-    parser = shutil.which("apparmor_parser", path=layout.SYSTEM_PATH)
+    parser = shutil.which("apparmor_parser", path=SYSTEM_PATH)
     check = [parser, "--skip-kernel-load", "--skip-cache", "--base", rules]
     succeed(run(*check, rules / "usr.sbin.libvirtd"))
     expanded = succeed(run(*check, "--preprocess", rules / "usr.sbin.libvirtd"))
@@ -79,7 +80,7 @@ def test_someone_elses_swtpm_is_neither_replaced_nor_removed(tmp_path):
 
 def test_the_wrapper_is_otherwise_the_stock_swtpm(tmp_path):
     installation.place(tmp_path)
-    stock = shutil.which("swtpm", path=layout.SYSTEM_PATH)
+    stock = shutil.which("swtpm", path=SYSTEM_PATH)
     for arguments in (["socket", "--print-capabilities"], ["a b", ""]):
         ours, theirs = (
             run(one, *arguments) for one in (layout.under(tmp_path, layout.WRAPPER), stock)

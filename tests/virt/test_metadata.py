@@ -60,7 +60,7 @@ def fits_schema(xml):
     st.booleans(),
 )
 def test_what_is_written_reads_back_and_fits_the_schema(profile, options, trace):
-    xml = ElementTree.tostring(metadata.element(profile, options, trace), "unicode")
+    xml = ElementTree.tostring(metadata.Settings(profile, options, trace).element(), "unicode")
     assert parse(xml) == Settings(profile, options, trace)
     assert fits_schema(xml)
 

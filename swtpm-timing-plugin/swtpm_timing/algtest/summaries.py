@@ -13,6 +13,7 @@ import yaml
 from swtpm_timing.algtest import cells, names
 from swtpm_timing.algtest.run import MAX_MS, Result, Run
 from swtpm_timing.errors import InputError
+from swtpm_timing.messages import printable
 from swtpm_timing.textfile import read_text
 from swtpm_timing.tpm.identity import Chip
 
@@ -59,7 +60,7 @@ def read(path: Path) -> Run:
     for group in groups:
         _add(run, group)
     texts = (header.values.get(label, "") for label in _HEADER)
-    run.chip = Chip("2.0", *("".join(filter(str.isprintable, text)).strip() for text in texts))
+    run.chip = Chip("2.0", *(printable(text).strip() for text in texts))
     return run
 
 

@@ -7,7 +7,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import rsa
 from OpenSSL import crypto
 
-from swtpm_timing.scenarios.run import Refused
+from swtpm_timing.errors import Refused
 
 # The TCG's extended key usages.
 PURPOSES = {

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from swtpm_timing.scenarios.run import Refused
+from swtpm_timing.errors import Refused
 from swtpm_timing.tpm.wire import Reader
 
 MAX_REPLY_BYTES = 1 << 16

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric import padding, rsa
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from swtpm_timing.attestation.evidence import Challenge, Fields, Quote, parsing, rsa_key
-from swtpm_timing.scenarios.run import Refused
+from swtpm_timing.errors import Refused
 from swtpm_timing.tpm.tpm2 import sized
 from swtpm_timing.tpm.tpm2_templates import NULL, SHA256, algorithm
 from swtpm_timing.tpm.wire import u16, u32

@@ -13,8 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from swtpm_timing.attestation import certificates, formats
 from swtpm_timing.attestation.agent import Agent, AgentFailed
 from swtpm_timing.attestation.evidence import Challenge, Identity, IdentityRequest
-from swtpm_timing.errors import InputError
-from swtpm_timing.scenarios.run import Refused
+from swtpm_timing.errors import InputError, Refused
 
 _NAME = "swtpm-timing privacy CA"
 _VALID = timedelta(days=30)

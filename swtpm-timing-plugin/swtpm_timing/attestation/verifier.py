@@ -10,8 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import padding
 
 from swtpm_timing.attestation import certificates, formats
 from swtpm_timing.attestation.evidence import CertifiedKey, Quote
-from swtpm_timing.errors import InputError
-from swtpm_timing.scenarios.run import Refused
+from swtpm_timing.errors import InputError, Refused
 
 _PCRS = range(24)
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
+from swtpm_timing.messages import Progress
+
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -13,7 +15,7 @@ class _Stop(BaseException):
 
 
 @contextmanager
-def deferred(say: Callable[[str], None]) -> Iterator[Callable[[], None]]:
+def deferred(progress: Progress) -> Iterator[Callable[[], None]]:
     """Yield a function that unwinds the block if a signal has come. The signal then takes effect.
 
     A second Ctrl-C is put off too, so it cannot cut the tidying short.
@@ -23,7 +25,7 @@ def deferred(say: Callable[[str], None]) -> Iterator[Callable[[], None]]:
     def note(number: int, _frame: FrameType | None) -> None:
         received.append(number)
         with suppress(OSError, RuntimeError):  # the terminal is gone, or is being written to
-            say("Stopping: waiting for the TPM, then removing the keys (Ctrl-\\ leaves them)")
+            progress("Stopping: waiting for the TPM, then removing the keys (Ctrl-\\ leaves them)")
 
     def stop_if_asked() -> None:
         if received:

@@ -9,6 +9,7 @@ from swtpm_timing.calibration import access, interrupts
 from swtpm_timing.calibration.guards import WRONG_SECRET
 from swtpm_timing.calibration.plan import Plan, makes_rsa_key, uses_nv
 from swtpm_timing.calibration.swapping import CHANGES_HANDLES
+from swtpm_timing.messages import Progress
 from swtpm_timing.pricing import Work
 from swtpm_timing.tpm.connection import Connection
 from swtpm_timing.tpm.identity import Chip
@@ -52,7 +53,7 @@ def measure(
     works: Mapping[Test, Work],
     plan: Plan,
     secrets: access.Secrets,
-    say: Callable[[str], None],
+    progress: Progress,
 ) -> Measurements:
     """Time each test of `works`. However this ends, the TPM holds afterwards what it did before."""
     found = Measurements(chip)
@@ -61,14 +62,14 @@ def measure(
         if chip.tpm_version == "2.0"
         else access.to_tpm12(connection, chip, secrets)
     )
-    with interrupts.deferred(say) as stop_if_asked, opened as tpm:
+    with interrupts.deferred(progress) as stop_if_asked, opened as tpm:
         found.resource_manager = bool(tpm.unswapped and tpm.unswapped.swaps)
         for number, (test, work) in enumerate(works.items(), 1):
             stop_if_asked()
             if found.resource_manager and test.code == Code.FlushContext:
                 found.skipped[test] = "the resource manager hides it"
                 continue
-            say(f"[{number}/{len(works)}] {test}")
+            progress(f"[{number}/{len(works)}] {test}")
             try:
                 samples_ms = _samples(tpm, test, work, plan, stop_if_asked)
             except TpmError as error:

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from swtpm_timing.errors import Error
+from swtpm_timing.messages import printable
 from swtpm_timing.studies import checks
 from swtpm_timing.studies.checks import Check
 
@@ -26,5 +27,5 @@ def conclude(name: str, verdicts: Sequence[Check], junit: Path | None) -> None:
         lines = [f"{len(failed)} of {len(verdicts)} checks failed"]
         for check in failed[:_MAX_SHOWN]:
             line = f"  {check.subject}: {check.name}: {check.detail}".partition("\n")[0]
-            lines.append("".join(filter(str.isprintable, line)))
+            lines.append(printable(line))
         raise Error("\n".join(lines))

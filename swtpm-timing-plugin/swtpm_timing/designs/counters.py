@@ -34,7 +34,7 @@ class Counters(Protocol[_Made_co]):
 
 
 class Verifier(Protocol[_Checked_contra]):
-    """Anyone else's side. Each method raises `Rejected` unless the certificate holds."""
+    """Anyone else's side. Each method raises `Refused` unless the certificate holds."""
 
     def read(self, counter: int, nonce: bytes, certificate: _Checked_contra) -> Reading: ...
 

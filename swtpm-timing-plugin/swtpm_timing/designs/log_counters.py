@@ -7,8 +7,8 @@ host shows that increment and every later one, each of which the TPM signed for 
 import hashlib
 from dataclasses import dataclass, field
 
-from swtpm_timing.designs import Rejected
 from swtpm_timing.designs.counters import Reading
+from swtpm_timing.errors import Refused
 from swtpm_timing.extension.keys import rsa_verifies
 from swtpm_timing.tpm import transport
 from swtpm_timing.tpm.connection import Connection
@@ -67,14 +67,14 @@ class LogVerifier:
         now = self._check_fresh(READ_COUNTER, counter, nonce, certificate.latest)
         history = certificate.history
         if not history or history[0].counter != counter:
-            raise Rejected("the log does not begin with this counter's increment")
+            raise Refused("the log does not begin with this counter's increment")
         first = history[0].physical
         if now - first + 1 != len(history) or any(
             entry.physical != first + place for place, entry in enumerate(history)
         ):
-            raise Rejected("the log has a gap")
+            raise Refused("the log has a gap")
         if any(entry.counter == counter for entry in history[1:]):
-            raise Rejected("the counter was incremented again later in the log")
+            raise Refused("the counter was incremented again later in the log")
         for entry in set(history) - self._checked:
             self._check(INCREMENT_COUNTER, entry)
             self._checked.add(entry)
@@ -85,7 +85,7 @@ class LogVerifier:
 
     def _check_fresh(self, ordinal: int, counter: int, nonce: bytes, entry: Entry) -> int:
         if (entry.counter, entry.nonce) != (counter, nonce):
-            raise Rejected("the certificate answers another request")
+            raise Refused("the certificate answers another request")
         self._check(ordinal, entry)
         return entry.physical
 
@@ -93,7 +93,7 @@ class LogVerifier:
         anti_replay = _anti_replay(entry.counter, entry.nonce)
         message = entry.log.signed_message(ordinal, u32(self.physical_id), anti_replay)
         if not rsa_verifies(self.modulus, message, entry.log.signature):
-            raise Rejected("the TPM did not sign this certificate")
+            raise Refused("the TPM did not sign this certificate")
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from swtpm_timing.designs import Rejected
+from swtpm_timing.errors import Refused
 from swtpm_timing.extension.keys import rsa_verifies
 from swtpm_timing.tpm.connection import Connection
 from swtpm_timing.tpm.tpm12 import KeyBlob, Tpm12, Usage, key_parameters, sized
@@ -84,9 +84,9 @@ class Party:
     ) -> int:
         """Step 2: check the certificate, and return the handle of the key in this TPM."""
         if not rsa_verifies(members[0].identity, b"CERT" + key.public + nonce, key.certificate):
-            raise Rejected("the source's TPM did not certify this key")
+            raise Refused("the source's TPM did not certify this key")
         if not key.public.startswith(hashlib.sha1(destinations(members)).digest()):
-            raise Rejected("the key can migrate to other TPMs than those agreed on")
+            raise Refused("the key can migrate to other TPMs than those agreed on")
         request = sized(destinations(members)) + sized(key.public) + sized(migration)
         return self.load(self.tpm.call(Ordinal.CONVERT_MIGRATION, request).rest)
 

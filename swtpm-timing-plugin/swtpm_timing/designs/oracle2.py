@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from swtpm_timing.designs import Rejected
+from swtpm_timing.errors import Refused
 from swtpm_timing.extension.keys import verifies
 from swtpm_timing.tpm import tpm2_templates as templates
 from swtpm_timing.tpm.connection import Connection
@@ -114,7 +114,7 @@ class Party:
     ) -> int:
         _check_certificate(key, members[0], nonce)
         if not key.public.startswith(_template_head(members)):
-            raise Rejected("the key can migrate to other TPMs than those agreed on")
+            raise Refused("the key can migrate to other TPMs than those agreed on")
         request = EMPTY + sized(key.public) + migration + NULL
         private = self.tpm.call(_IMPORT, request, authorized=[self.parent]).sized(2)
         return self.tpm.load(self.parent, Blob(private, key.public))
@@ -132,4 +132,4 @@ def _check_certificate(key: SharedKey, source: Member, nonce: bytes) -> None:
         attested.take(25)  # the clock and the firmware version
         if (kind, challenge, attested.sized(2)) == (_CERTIFY_INFO, nonce, name_of(key.public)):
             return
-    raise Rejected("the source's TPM did not certify this key")
+    raise Refused("the source's TPM did not certify this key")

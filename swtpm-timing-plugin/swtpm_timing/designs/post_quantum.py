@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from swtpm_timing.designs import Rejected
+from swtpm_timing.errors import Refused
 from swtpm_timing.extension.keys import Scheme, verifies
 from swtpm_timing.tpm.connection import Connection
 from swtpm_timing.tpm.tpm2 import Tpm2, sized
@@ -73,18 +73,18 @@ class PostQuantumTpm:
 
 
 def check_quote(key: Key, nonce: bytes, expected: Mapping[int, bytes], quote: Quote) -> None:
-    """Raise `Rejected` unless every half of the key vouches that the PCRs are as expected now."""
+    """Raise `Refused` unless every half of the key vouches that the PCRs are as expected now."""
     message = b"QUOT" + u8(key.algorithm) + _selection(list(expected)) + quote.pcr_digest + nonce
     if len(quote.signature) != len(key.publics):
-        raise Rejected("the signature lacks a half")
+        raise Refused("the signature lacks a half")
     for scheme, public, half in zip(
         key.algorithm.schemes, key.publics, quote.signature, strict=True
     ):
         if not verifies(scheme, public, message, half):
-            raise Rejected(f"the {scheme} signature does not verify")
+            raise Refused(f"the {scheme} signature does not verify")
     values = b"".join(expected[pcr] for pcr in sorted(expected))
     if hashlib.sha256(values).digest() != quote.pcr_digest:
-        raise Rejected("the PCRs are not as expected")
+        raise Refused("the PCRs are not as expected")
 
 
 def _parts(reply: Reader, algorithm: Algorithm) -> list[bytes]:

@@ -12,8 +12,8 @@ from typing import Generic
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from swtpm_timing.designs import Rejected
 from swtpm_timing.designs.counters import NONCE_SIZE, Certificate, Counters, Verifier
+from swtpm_timing.errors import Refused
 
 
 @dataclass(frozen=True)
@@ -85,18 +85,18 @@ class Merchant(_Signer[Certificate]):
         certificate = buyer.counters.read(counter, nonce)  # round 3
         reading = self.directory.tpms[buyer.name].read(counter, nonce, certificate)  # round 4
         if reading.value != token.value:
-            raise Rejected("the balance is replayed: its counter has moved on")
+            raise Refused("the balance is replayed: its counter has moved on")
 
         if self._increment(buyer, counter) != reading.next_value:  # round 5
-            raise Rejected("another increment came between the read and ours")
+            raise Refused("another increment came between the read and ours")
         self._grant(buyer, counter, reading.next_value, token.balance - price)
 
     def _check(self, token: Token, buyer: str, counter: int, price: int) -> None:
         try:
             self.directory.signers[token.signer].verify(token.signature, token.message)
         except (KeyError, InvalidSignature):
-            raise Rejected("neither the issuer nor a merchant signed this balance") from None
+            raise Refused("neither the issuer nor a merchant signed this balance") from None
         if (token.buyer, token.counter) != (buyer, counter):
-            raise Rejected("the balance is another wallet's")
+            raise Refused("the balance is another wallet's")
         if not 0 <= price <= token.balance:
-            raise Rejected(f"a balance of {token.balance} does not pay a price of {price}")
+            raise Refused(f"a balance of {token.balance} does not pay a price of {price}")

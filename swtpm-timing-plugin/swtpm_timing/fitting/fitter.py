@@ -9,7 +9,7 @@ from swtpm_timing.errors import InputError
 from swtpm_timing.fitting import assumptions, figures, least_squares
 from swtpm_timing.fitting.observations import Observation, combined
 from swtpm_timing.options import Options
-from swtpm_timing.pricing import BASES, OPS, Pricer
+from swtpm_timing.pricing import BASES, OPS, Pricer, version_of
 from swtpm_timing.profiles import CommandTime, Figure, Profile, gaps
 
 _BULK_BYTES = 1024
@@ -39,7 +39,8 @@ def fit(
     if not steady:
         raise InputError("too little to fit a profile: no command has a time, RSA keys apart")
     everything = [observation for group in groups for observation in group]
-    tpm2 = everything[0].work.command.startswith("TPM2_")
+    tpm_version = version_of(everything[0].work.command)
+    tpm2 = tpm_version == "2.0"
     costs = _costs(steady, tpm2)
     if like:
         costs = _borrowed(like) | costs
@@ -61,7 +62,7 @@ def fit(
         name=name,
         costs={op: costs[op] for op in OPS if op in costs},
         commands=commands,
-        tpm_version="2.0" if tpm2 else "1.2",
+        tpm_version=tpm_version,
         vendor=vendor,
         model=model,
         firmware=firmware,

@@ -5,7 +5,8 @@ import subprocess
 from pathlib import Path
 
 from swtpm_timing.errors import InputError
-from swtpm_timing.guests import Progress, cache, steps
+from swtpm_timing.guests import cache, steps
+from swtpm_timing.messages import Progress
 
 VARIABLE = "SWTPM_TIMING_ACCELERATOR"
 QEMU = "qemu-system-x86_64"

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from swtpm_timing.errors import Error
+from swtpm_timing.guests import steps
 from swtpm_timing.guests.guest import Guest
-from swtpm_timing.tpm.connection import HEADER_SIZE, MAX_RESPONSE_SIZE, Connection
+from swtpm_timing.tpm.connection import Connection, read_response
 
 # The device takes a command in one write, and a pipe may deliver it in pieces.
 _RELAY = """
@@ -27,22 +28,20 @@ class _Device(Connection):
         assert process.stdin and process.stdout and process.stderr
         self._in, self._out, self._errors = process.stdin, process.stdout, process.stderr
         self._timeout_s = timeout_s
-        self._read()  # the relay has started
+        self._read(1)  # the relay has started
 
-    def _read(self) -> bytes:
+    def _read(self, most: int) -> bytes:
         if not select.select([self._out], [], [], self._timeout_s)[0]:
             raise Error(f"the guest's TPM did not answer within {self._timeout_s:g} s")
-        if data := os.read(self._out.fileno(), MAX_RESPONSE_SIZE):
+        if data := os.read(self._out.fileno(), most):
             return data
-        raise Error(f"the guest lost its TPM: {self._errors.read().decode(errors='replace')}")
+        cause = steps.tail(self._errors.read().decode(errors="replace"))
+        raise Error(f"the guest lost its TPM\n{cause}".strip())
 
     def _exchange(self, request: bytes) -> bytes:
         self._in.write(request)
         self._in.flush()
-        response = b""
-        while len(response) < max(HEADER_SIZE, int.from_bytes(response[2:6])):
-            response += self._read()
-        return response
+        return read_response(self._read, "the guest lost its TPM")
 
     def close(self) -> None:
         self._in.close()

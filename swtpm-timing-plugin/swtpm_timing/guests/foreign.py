@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from swtpm_timing.errors import InputError
-from swtpm_timing.guests import Progress, cache, images, steps
+from swtpm_timing.guests import cache, images, steps
+from swtpm_timing.messages import Progress
 
 _MAGIC = b"QFI\xfb"
 _BACKING_FILE_OFFSET = slice(8, 16)

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from swtpm_timing import paths
 from swtpm_timing.errors import Error
-from swtpm_timing.guests import Progress, cache, mirror, quiet, steps
+from swtpm_timing.guests import cache, mirror, steps
+from swtpm_timing.messages import Progress, quiet
 
 RECIPE = paths.DATA / "vm-images" / "debian-12"
 ANSIBLE = paths.DATA / "ansible"

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from swtpm_timing.errors import Error
-from swtpm_timing.guests import Progress
+from swtpm_timing.messages import Progress, printable
 
 # Put before a command, ends it when this process ends, even by SIGKILL.
 TETHERED = ("setpriv", "--pdeathsig=KILL")
@@ -54,8 +54,7 @@ def run(title: str, command: Sequence[str | Path], progress: Progress) -> None:
 def tail(text: str, lines: int = 30) -> str:
     """Return the end of a program's output, indented, without what a terminal would act on."""
     return "\n".join(
-        "    " + "".join(filter(str.isprintable, line.expandtabs()))[:1000]
-        for line in text.strip().splitlines()[-lines:]
+        "    " + printable(line.expandtabs())[:1000] for line in text.strip().splitlines()[-lines:]
     )
 
 

@@ -7,8 +7,6 @@ from pathlib import Path
 from swtpm_timing.errors import InputError
 from swtpm_timing.pricing import Work
 
-TPM_VERSIONS = ("1.2", "2.0")
-
 
 @dataclass(frozen=True)
 class Figure:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from swtpm_timing.errors import InputError, suggestion
-from swtpm_timing.pricing import BASES, COMMANDS, OPS, Work
+from swtpm_timing.pricing import BASES, COMMANDS, OPS, TPM_VERSIONS, Work, version_of
 from swtpm_timing.profiles import gaps, spreads
-from swtpm_timing.profiles.model import TPM_VERSIONS, CommandTime, Figure, Memory, Profile
+from swtpm_timing.profiles.model import CommandTime, Figure, Memory, Profile
 from swtpm_timing.tomlfile import Table
 
 FORMAT = 1
@@ -124,7 +124,7 @@ def _work(entry: Table, tpm_version: str | None) -> Work:
     command = entry.text("command")
     if command not in COMMANDS and not re.fullmatch("TPM2?_0x[0-9a-f]{8}", command):
         raise entry.error("command", f"unknown command {command}{suggestion(command, COMMANDS)}")
-    if tpm_version and command.startswith("TPM2_") != (tpm_version == "2.0"):
+    if tpm_version and version_of(command) != tpm_version:
         raise entry.error("command", f"{command} is no command of TPM {tpm_version}")
     variant = entry.optional_text("variant") or ""
     if not re.fullmatch(r"([a-z0-9]{1,16}(:[a-z0-9]{1,16}){0,2})?", variant):

@@ -7,7 +7,7 @@ from typing import Any
 
 from swtpm_timing import measurements, profiles, table
 from swtpm_timing.fitting import zaurus
-from swtpm_timing.guests import Progress, quiet
+from swtpm_timing.messages import Progress, quiet
 from swtpm_timing.options import Options
 from swtpm_timing.scenarios import definition, runner
 from swtpm_timing.scenarios.results import Result

@@ -6,7 +6,7 @@ each chip against the clock.
 
 import os
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -19,6 +19,7 @@ from swtpm_timing.designs.counters import NONCE_SIZE, zipf_requests
 from swtpm_timing.designs.log_counters import LogCounters, LogSetup
 from swtpm_timing.designs.tree_counters import TreeCounters
 from swtpm_timing.errors import Error
+from swtpm_timing.messages import Progress
 from swtpm_timing.options import Options
 from swtpm_timing.tpm import swtpm
 from swtpm_timing.traces.repricing import reprice
@@ -94,7 +95,7 @@ class Result:
     zipf_reads: list[ZipfRead]
 
 
-def measure(most_counters: int, seed: int, progress: Callable[[str], None]) -> Result:
+def measure(most_counters: int, seed: int, progress: Progress) -> Result:
     paper = measurements.figures(_PAPER)
     sizes = [size for size in paper["counters"] if size <= most_counters]
     with bench.owned_state() as owned, bench.untimed("1.2", _EXTENSIONS, owned) as prepared:

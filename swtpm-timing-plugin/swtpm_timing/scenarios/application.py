@@ -17,8 +17,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from swtpm_timing.errors import Error
-from swtpm_timing.guests import Progress, foreign, images, steps
+from swtpm_timing.guests import foreign, images, steps
 from swtpm_timing.guests.guest import Guest
+from swtpm_timing.messages import Progress, printable
 from swtpm_timing.scenarios.definition import Scenario, Value
 from swtpm_timing.scenarios.run import Run
 
@@ -127,7 +128,7 @@ class Application(Scenario):
                 if len(line) > MAX_MARK_BYTES:
                     raise Error(f"the name of a phase must be shorter than {MAX_MARK_BYTES} bytes")
                 if line.endswith(b"\n"):
-                    yield "".join(filter(str.isprintable, line.decode(errors="replace")))
+                    yield printable(line.decode(errors="replace"))
                     line = b""
         raise Error(f"`{self.command}` did not end within {timeout_s:g} s")
 

@@ -2,37 +2,40 @@
 
 import math
 import re
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
 
 from swtpm_timing import paths
 from swtpm_timing.errors import InputError, suggestion
-from swtpm_timing.guests import Progress, cache, images
+from swtpm_timing.guests import cache, images
 from swtpm_timing.guests.domain import Hardware
 from swtpm_timing.guests.images import Layer
+from swtpm_timing.messages import Progress
+from swtpm_timing.pricing import TPM_VERSIONS
+from swtpm_timing.tomlfile import Table
 
 SHIPPED = paths.DATA / "scenarios"
 FORMAT = 1
-TPM_VERSIONS = ("1.2", "2.0")
 MAX_GUESTS = 8
-MIN_MEMORY_MIB = 192
-PACKAGE = re.compile(r"[a-z0-9][a-z0-9+.-]+")
+
+_MIN_MEMORY_MIB, _MAX_MEMORY_MIB = 192, 1 << 20
+_KEYS = (
+    "format",
+    "name",
+    "summary",
+    "tpm_versions",
+    "packages",
+    "guests",
+    "parameters",
+    "extensions",
+)
+_PACKAGE = re.compile(r"[a-z0-9][a-z0-9+.-]+")
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,39}")
-_KINDS = {
-    str: "text",
-    int: "a whole number",
-    float: "a number",
-    bool: "true or false",
-    list: "a list",
-    dict: "a table",
-}
+_KINDS = {int: "a whole number", float: "a number", bool: "true or false"}
 
 Value = str | int | float | bool
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -64,10 +67,10 @@ class Parameter:
 
 @dataclass(frozen=True)
 class GuestPlan:
-    memory_mib: int
-    kernel_arguments: str
-    prepare: str
-    boot_loader: str
+    memory_mib: int = Hardware.memory_mib
+    kernel_arguments: str = ""
+    prepare: str = ""
+    boot_loader: str = ""
     prepare_stdin: bytes = b""
     uses_tpm: bool = True
 
@@ -136,117 +139,89 @@ def load(folder: Path) -> Scenario:
     for name in ("scenario.toml", "scenario.py"):
         if not (folder / name).is_file():
             raise InputError(f"{folder} is no scenario: it has no {name}")
-    path = folder / "scenario.toml"
-    try:
-        return _scenario(folder, _Table(tomllib.loads(path.read_text("utf-8-sig"))))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError, InputError) as error:
-        raise InputError(f"{path}: {error}") from None
+    return _scenario(folder, Table.read(folder / "scenario.toml"))
 
 
-class _Table:
-    """A TOML table that knows its place, and which of its keys were asked for."""
-
-    def __init__(self, values: dict[str, Any], place: str = "") -> None:
-        self.values, self.place = values, place
-        self._known: list[str] = []
-
-    def get(self, key: str, kind: type[_T], default: _T | None = None) -> _T:
-        self._known.append(key)
-        value = self.values.get(key, default)
-        if value is None:
-            raise InputError(f"{self.place}{key} is missing")
-        if kind is float and type(value) is int:
-            value = float(value)
-        if type(value) is not kind:
-            raise InputError(f"{self.place}{key} must be {_KINDS[kind]}, not {value!r}")
-        return value
-
-    def tables(self, key: str) -> dict[str, "_Table"]:
-        outer = _Table(self.get(key, dict, {}), f"{key}.")
-        return {
-            _name(name): _Table(outer.get(name, dict), f"{key}.{name}.") for name in outer.values
-        }
-
-    def refuse_the_rest(self) -> None:
-        for key in self.values.keys() - self._known:
-            raise InputError(f"unknown key {self.place}{key}{suggestion(key, self._known)}")
-
-
-def _scenario(folder: Path, table: _Table) -> Scenario:
-    if table.get("format", int) != FORMAT:
-        raise InputError(f"this release reads format {FORMAT} only")
-    versions = tuple(map(str, table.get("tpm_versions", list)))
-    if not versions or not set(versions) <= set(TPM_VERSIONS):
-        raise InputError('tpm_versions must list "1.2", "2.0" or both')
-    packages = tuple(table.get("packages", list, []))
-    for package in packages:
-        if not (isinstance(package, str) and PACKAGE.fullmatch(package)):
-            raise InputError(f"packages: {package!r} is not the name of a Debian package")
-    guests = table.tables("guests") or {"guest": _Table({})}
+def _scenario(folder: Path, table: Table) -> Scenario:
+    if table.count("format") != FORMAT:
+        raise table.error("format", f"this release reads format {FORMAT} only")
+    table.allow_only(_KEYS)
+    versions = tuple(map(str, table.values("tpm_versions")))
+    if not set(versions) <= set(TPM_VERSIONS):
+        raise table.error("tpm_versions", 'must list "1.2", "2.0" or both')
+    if "name" not in table and not _NAME.fullmatch(folder.name):
+        raise table.error("name", 'a VM cannot be named as this folder is: add name = "app"')
+    guests = {name: _guest(one) for name, one in _named_tables(table.table("guests"))}
     if len(guests) > MAX_GUESTS:
-        raise InputError(f"a scenario has at most {MAX_GUESTS} guests")
-    if "name" not in table.values and not _NAME.fullmatch(folder.name):
-        raise InputError('a VM cannot be named as this folder is: add a line like name = "app"')
-    scenario = Scenario(
-        name=_name(table.get("name", str, folder.name)),
+        raise table.error("guests", f"a scenario has at most {MAX_GUESTS}")
+    parameters = table.table("parameters")
+    extensions = table.table("extensions")
+    extensions.allow_only(versions)
+    return Scenario(
+        name=_name(table, "name", table.optional_text("name") or folder.name),
         folder=folder,
-        summary=table.get("summary", str, ""),
+        summary=table.optional_text("summary") or "",
         tpm_versions=versions,
-        packages=packages,
-        guests={name: _guest(guest) for name, guest in guests.items()},
-        parameters={
-            name: _parameter(name, one) for name, one in table.tables("parameters").items()
-        },
-        extensions=_extensions(_Table(table.get("extensions", dict, {}), "extensions."), versions),
+        packages=tuple(read_packages(table)),
+        guests=guests or {"guest": GuestPlan()},
+        parameters={name: _parameter(name, one) for name, one in _named_tables(parameters)},
+        extensions={version: tuple(extensions.texts(version)) for version in versions},
     )
-    table.refuse_the_rest()
-    return scenario
 
 
-def _extensions(table: _Table, versions: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
-    names = {version: tuple(map(str, table.get(version, list, []))) for version in versions}
-    table.refuse_the_rest()
-    return names
+def read_packages(table: Table) -> list[str]:
+    packages = table.texts("packages")
+    for package in packages:
+        if not _PACKAGE.fullmatch(package):
+            raise table.error("packages", f"{package!r} is not the name of a Debian package")
+    return packages
 
 
-def _guest(table: _Table) -> GuestPlan:
+def read_memory_mib(table: Table, default: int = Hardware.memory_mib) -> int:
+    memory_mib = table.count("memory_mib", _MAX_MEMORY_MIB) if "memory_mib" in table else default
+    if memory_mib < _MIN_MEMORY_MIB:
+        raise table.error("memory_mib", f"must be at least {_MIN_MEMORY_MIB}, for a guest to boot")
+    return memory_mib
+
+
+def _guest(table: Table) -> GuestPlan:
+    table.allow_only(("memory_mib", "kernel_arguments", "prepare", "boot_loader", "uses_tpm"))
     plan = GuestPlan(
-        memory_mib=table.get("memory_mib", int, Hardware.memory_mib),
-        kernel_arguments=table.get("kernel_arguments", str, ""),
-        prepare=table.get("prepare", str, ""),
-        boot_loader=table.get("boot_loader", str, ""),
-        uses_tpm=table.get("uses_tpm", bool, True),
+        memory_mib=read_memory_mib(table),
+        kernel_arguments=table.optional_text("kernel_arguments") or "",
+        prepare=table.optional_text("prepare") or "",
+        boot_loader=table.optional_text("boot_loader") or "",
+        uses_tpm=table.flag("uses_tpm", default=True),
     )
     if plan.boot_loader and (plan.kernel_arguments or plan.prepare):
-        raise InputError(
-            f"{table.place}boot_loader rules out kernel_arguments and prepare: "
-            "the loader passes the arguments, and the guest first boots in the run"
+        raise table.error(
+            "boot_loader",
+            "rules out kernel_arguments and prepare: the loader passes the arguments, and the"
+            " guest first boots in the run",
         )
-    if plan.memory_mib < MIN_MEMORY_MIB:
-        least = f"at least {MIN_MEMORY_MIB}, for Debian to boot"
-        raise InputError(f"{table.place}memory_mib must be {least}")
-    table.refuse_the_rest()
     return plan
 
 
-def _parameter(name: str, table: _Table) -> Parameter:
-    kind = type(table.values.get("default", ""))
-    if kind not in (str, int, float, bool):
-        raise InputError(f"{table.place}default must be text, a number, true or false")
+def _parameter(name: str, table: Table) -> Parameter:
+    table.allow_only(("default", "help", "choices", "minimum", "maximum"))
     parameter = Parameter(
         name=name,
-        default=table.get("default", kind),
-        help=table.get("help", str, ""),
-        choices=tuple(table.get("choices", list, [])),
-        minimum=table.get("minimum", float, -math.inf),
-        maximum=table.get("maximum", float, math.inf),
+        default=table.value("default"),
+        help=table.optional_text("help") or "",
+        choices=tuple(table.values("choices")) if "choices" in table else (),
+        minimum=table.signed_number("minimum") if "minimum" in table else -math.inf,
+        maximum=table.signed_number("maximum") if "maximum" in table else math.inf,
     )
-    table.refuse_the_rest()
-    parameter.parse(parameter.default)
+    with table.blamed("default"):
+        parameter.parse(parameter.default)
     return parameter
 
 
-def _name(name: str) -> str:
+def _named_tables(outer: Table) -> list[tuple[str, Table]]:
+    return [(_name(outer, name, name), outer.table(name)) for name in outer]
+
+
+def _name(table: Table, key: str, name: str) -> str:
     if not _NAME.fullmatch(name):
-        raise InputError(f"{name!r} cannot be a name: use at most 40 letters, digits, _ . and -")
+        raise table.error(key, "a name has at most 40 letters, digits, _ . and -")
     return name

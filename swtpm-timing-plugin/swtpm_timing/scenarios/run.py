@@ -8,16 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from swtpm_timing.designs import Rejected
-from swtpm_timing.errors import Error
-from swtpm_timing.guests import Progress, quiet
+from swtpm_timing.errors import Error, Refused
 from swtpm_timing.guests.guest import Guest
 from swtpm_timing.guests.ssh import CommandFailed
+from swtpm_timing.messages import Progress, printable, quiet
 from swtpm_timing.tpm.wire import TpmError
-
-
-class Refused(Error):
-    """For a verifier on the host to raise, with its reason, when it does not accept something."""
 
 
 @dataclass
@@ -73,13 +68,13 @@ class Run:
         with self._span(name, "attack") as span:
             try:
                 yield
-            except (Refused, Rejected, CommandFailed, TpmError) as error:
+            except (Refused, CommandFailed, TpmError) as error:
                 reason = error.stderr if isinstance(error, CommandFailed) else str(error)
                 found = re.search(refused_with, reason)
                 if not found:
                     wrong = f"the attack failed, but not with {refused_with!r}: {error}"
                     raise Error(wrong) from error
-                span.refusal = "".join(filter(str.isprintable, found[0]))
+                span.refusal = printable(found[0])
             else:
                 raise Error("the attack was not refused")
 

@@ -12,9 +12,10 @@ from xml.etree.ElementTree import Element
 
 from swtpm_timing import extension_files, profiles, table
 from swtpm_timing.errors import Error, InputError
-from swtpm_timing.guests import Progress, machines, network, quiet
+from swtpm_timing.guests import machines, network
 from swtpm_timing.guests.domain import Hardware
 from swtpm_timing.guests.guest import TIMEOUT_S, Guest
+from swtpm_timing.messages import Progress, quiet
 from swtpm_timing.options import Options
 from swtpm_timing.scenarios import results
 from swtpm_timing.scenarios.application import Application

@@ -6,12 +6,11 @@ from pathlib import Path
 
 import yaml
 
-from swtpm_timing.errors import InputError
 from swtpm_timing.guests import cache, foreign, images
 from swtpm_timing.guests.domain import Hardware
 from swtpm_timing.scenarios import application
 from swtpm_timing.scenarios.application import Application
-from swtpm_timing.scenarios.definition import MIN_MEMORY_MIB, PACKAGE, GuestPlan
+from swtpm_timing.scenarios.definition import GuestPlan, read_memory_mib, read_packages
 from swtpm_timing.studies.store import MANIFEST
 from swtpm_timing.textfile import read_text
 from swtpm_timing.tomlfile import Table
@@ -64,11 +63,7 @@ class Sources:
 def read(table: Table, sources: Sources, command: str) -> Application:
     """Make an application of a command and whichever of `GUEST_KEYS` the table has."""
     disk = _disk(table, sources)
-    memory_mib = _FOREIGN_MEMORY_MIB if disk else Hardware.memory_mib
-    if "memory_mib" in table:
-        memory_mib = table.count("memory_mib", 1 << 20)
-    if memory_mib < MIN_MEMORY_MIB:
-        raise table.error("memory_mib", f"must be at least {MIN_MEMORY_MIB}, for a guest to boot")
+    memory_mib = read_memory_mib(table, _FOREIGN_MEMORY_MIB if disk else Hardware.memory_mib)
     archive = application.pack(_files(table, sources))
     prepare = table.optional_text("prepare")
     guest = GuestPlan(
@@ -76,7 +71,6 @@ def read(table: Table, sources: Sources, command: str) -> Application:
         kernel_arguments=table.optional_text("kernel_arguments") or "",
         prepare=f"{application.UNPACK}\n{prepare}" if prepare else "",
         prepare_stdin=archive if prepare else b"",
-        boot_loader="",
     )
     layer = _layer(table, sources)
     return Application(
@@ -110,10 +104,7 @@ def _files(table: Table, sources: Sources) -> dict[str, Path]:
 
 
 def _layer(table: Table, sources: Sources) -> images.Layer:
-    packages = table.texts("packages")
-    for package in packages:
-        if not PACKAGE.fullmatch(package):
-            raise table.error("packages", f"{package!r} is not the name of a Debian package")
+    packages = read_packages(table)
     if "playbook" not in table:
         return images.Layer(application.NAME, packages)
     playbook = sources.file(table, "playbook")
@@ -145,10 +136,8 @@ def _disk(table: Table, sources: Sources) -> foreign.Disk | None:
         if key in table:
             raise table.error(key, "cannot go with `image`, which is booted as it is")
     disk, key_file = sources.file(table, "image"), sources.file(table, "ssh_key")
-    try:
+    with table.blamed("image"):
         return foreign.Disk.of(disk, key_file)
-    except InputError as error:
-        raise table.error("image", str(error)) from None
 
 
 def _walk(path: Path) -> Iterator[Path]:

@@ -5,7 +5,6 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from swtpm_timing import profiles, table
 from swtpm_timing.errors import InputError, suggestion
 from swtpm_timing.guests.guest import TIMEOUT_S
 from swtpm_timing.options import MAX_SCALE, MODES, VARIANCES, Options
-from swtpm_timing.pricing import COMMANDS
+from swtpm_timing.pricing import COMMANDS, version_of
 from swtpm_timing.profiles import Profile
 from swtpm_timing.scenarios import definition, runner
 from swtpm_timing.scenarios.application import Application
@@ -103,14 +102,6 @@ def load(path: Path) -> Study:
     return Study(sources.origin, manifest, plans, timeout_s, frozenset(sources.used))
 
 
-@contextmanager
-def _at(where: Table, key: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise where.error(key, str(error)) from None
-
-
 def _positive(where: Table, key: str, default: int, most: int) -> int:
     value = where.count(key, most) if key in where else default
     if not value:
@@ -128,7 +119,7 @@ def _profiles(top: Table) -> list[Profile]:
     names = top.texts("profiles")
     if not names:
         raise top.error("profiles", "missing; name chips from `swtpm-timing profiles list`")
-    with _at(top, "profiles"):
+    with top.blamed("profiles"):
         return [profiles.find(name) for name in dict.fromkeys(names)]
 
 
@@ -150,7 +141,7 @@ def _rows(listed: Table, name: str, sources: Sources, chips: list[Profile]) -> I
         raise listed.error(name, f"runs on TPM {wanted}, but none of the profiles is for that")
     inputs_digest = hashlib.sha256(canonical([scenario.inputs()])).hexdigest()
     for version, given in itertools.product(versions, _grid(where, scenario)):
-        with _at(listed, name):
+        with listed.blamed(name):
             stock = runner.plan(scenario, None, version, given)
         fitting = [chip for chip in chips if chip.tpm_version in (None, version)]
         shown = {key: stock.parameters[key] for key in given}
@@ -170,7 +161,7 @@ def _scenario(listed: Table, name: str, sources: Sources) -> Scenario:
     if "folder" in where:
         folder = sources.path(where, "folder", where.text("folder"))
         sources.under(where, "folder", folder)
-        with _at(where, "folder"):
+        with where.blamed("folder"):
             return definition.load(folder)
     shipped = {one.name: one for one in definition.shipped()}
     if name not in shipped:
@@ -203,7 +194,7 @@ def _grid(where: Table, scenario: Scenario) -> list[dict[str, Value]]:
     axes: dict[str, list[Value]] = {}
     for name in given:
         values = given.values(name)
-        with _at(given, name):
+        with given.blamed(name):
             if isinstance(scenario, Application) and not _VARIABLE.fullmatch(name):
                 raise InputError("names a shell variable, so use letters, digits and _")
             axes[name] = list(dict.fromkeys(scenario.values({name: one})[name] for one in values))
@@ -238,7 +229,7 @@ def _budget(where: Table, cells: list[Cell]) -> Budget:
     versions = {cell.workload.tpm_version for cell in cells if budget.covers(cell)}
     if not versions:
         raise where.error("profile", f"{budget.scenario} does not run on {budget.profile}")
-    if budget.command and ("2.0" if budget.command.startswith("TPM2_") else "1.2") not in versions:
+    if budget.command and version_of(budget.command) not in versions:
         raise where.error("command", f"TPM {versions.pop()} has no {budget.command}")
     return budget
 

@@ -14,8 +14,8 @@ from swtpm_timing.errors import Error
 from swtpm_timing.faults import Fault
 from swtpm_timing.options import Options
 from swtpm_timing.profiles import Profile
+from swtpm_timing.stock import past_wrapper
 from swtpm_timing.tpm.connection import SocketConnection
-from swtpm_timing.virt.layout import past_wrapper
 
 _START_SECONDS = 60
 

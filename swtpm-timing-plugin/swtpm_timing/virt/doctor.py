@@ -7,7 +7,7 @@ from pathlib import Path
 
 import libvirt
 
-from swtpm_timing import paths
+from swtpm_timing import paths, stock
 from swtpm_timing.errors import Error, InputError
 from swtpm_timing.virt import connection, host, installation, layout, selinux, status
 
@@ -45,7 +45,7 @@ def _file_problem(root: Path, path: Path) -> str | None:
     file = layout.under(root, path)
     if not file.exists():
         return f"{path} is missing: {_REINSTALL}"
-    if path != layout.LIBRARY and not layout.is_ours(file):
+    if path != layout.LIBRARY and not stock.is_ours(file):
         return f"{path} is not swtpm-timing's: move it away, and {_REINSTALL}"
     if file.stat().st_mode & 0o555 != 0o555:
         return f"{path} is not readable and executable by all: {_REINSTALL}"

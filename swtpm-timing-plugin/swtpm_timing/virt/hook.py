@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from xml.etree import ElementTree
 
-from swtpm_timing import plugin
+from swtpm_timing import plugin, stock
 from swtpm_timing.errors import Error
 from swtpm_timing.virt import companion, figures, layout, metadata, selinux, tables
 from swtpm_timing.virt.layout import VmFiles
@@ -71,7 +71,7 @@ def _try_loading(user: int) -> None:
     if not layout.WRAPPER.exists():
         raise Error(f"the wrapper {layout.WRAPPER} is missing: {_REINSTALL}")
     environment = {"LD_PRELOAD": str(layout.LIBRARY), "SWTPM_TIMING_PROBE": "1"}
-    command = [layout.stock_swtpm(), "--version"]
+    command = [stock.swtpm(), "--version"]
     tried = subprocess.run(command, env=environment, user=user, capture_output=True, check=False)
     if b"plugin loaded" not in tried.stdout:
         reason = tried.stderr.decode(errors="replace").partition("\n")[0] or "it is not ours"

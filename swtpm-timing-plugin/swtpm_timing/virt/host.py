@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from xml.etree import ElementTree
@@ -16,7 +15,8 @@ import libvirt
 
 from swtpm_timing import paths
 from swtpm_timing.errors import Error
-from swtpm_timing.options import Options
+from swtpm_timing.messages import Progress
+from swtpm_timing.stock import SYSTEM_PATH
 from swtpm_timing.virt import (
     connection,
     diskless,
@@ -33,7 +33,7 @@ _URI = "qemu:///system"
 _ROOT = Path("/")
 
 
-def install(progress: Callable[[str], None]) -> bool:
+def install(progress: Progress) -> bool:
     """Return whether anything changed, once the running libvirtd has started a timed VM."""
     _require_root()
     with connection.connect(_URI):
@@ -121,7 +121,7 @@ def _probe_host() -> str | None:
 def probe(daemon: libvirt.virConnect) -> str | None:
     """Start a timed VM, and return the part of the installation that libvirtd ignored, if any."""
     name = f"swtpm-timing-probe-{secrets.token_hex(4)}"
-    timing = metadata.element("instant", Options(), trace=False)
+    timing = metadata.Settings("instant").element()
     # A session keeps its state elsewhere, and swtpm_setup then makes the TPM.
     with ExitStack() as stack:
         root = connection.root_of(daemon) or _ROOT
@@ -153,7 +153,7 @@ def _restart_command() -> list[str] | None:
 def _reload_apparmor() -> None:
     """Reload libvirtd's profile. Each VM's own is compiled afresh when it starts."""
     profile = installation.APPARMOR / "usr.sbin.libvirtd"
-    parser = shutil.which("apparmor_parser", path=layout.SYSTEM_PATH)
+    parser = shutil.which("apparmor_parser", path=SYSTEM_PATH)
     loaded = Path("/sys/kernel/security/apparmor/profiles")
     if parser and profile.exists() and loaded.exists():
         names = {line.rpartition(" ")[0] for line in loaded.read_text().splitlines()}

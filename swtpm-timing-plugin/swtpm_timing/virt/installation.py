@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from swtpm_timing import paths
+from swtpm_timing import paths, stock
 from swtpm_timing.errors import Error
 from swtpm_timing.virt import layout, metadata
 
@@ -94,7 +94,7 @@ def _state(root: Path, files: list[Path]) -> dict[Path, tuple[int, bytes]]:
 
 
 def _is_foreign(script: Path) -> bool:
-    return script.exists() and not layout.is_ours(script)
+    return script.exists() and not stock.is_ours(script)
 
 
 def _created(root: Path) -> list[Path]:
@@ -114,7 +114,7 @@ def _render(template: str, quote: Callable[[str], str], python: Path | None = No
         "RUN": layout.RUN,
         "SESSION_RUN": layout.SESSION_RUN,
         "SESSION_TRACES": layout.SESSION_TRACES,
-        "SWTPM": layout.stock_swtpm(),
+        "SWTPM": stock.swtpm(),
         "TRACES": layout.TRACES,
         "WRAPPER": layout.WRAPPER,
     }

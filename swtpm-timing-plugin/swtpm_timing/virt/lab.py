@@ -22,12 +22,13 @@ from typing import BinaryIO
 from urllib.parse import quote
 
 from swtpm_timing.errors import Error, InputError
+from swtpm_timing.stock import SYSTEM_PATH
 from swtpm_timing.virt import lab_config, layout
 from swtpm_timing.virt.connection import connect
 
 DEFAULT_DIRECTORY = Path("/var/lib/swtpm-timing/lab")
 
-_PATH = f"{layout.WRAPPER.parent}:{layout.SYSTEM_PATH}"
+_PATH = f"{layout.WRAPPER.parent}:{SYSTEM_PATH}"
 _PROGRAMS = {
     "libvirtd": "libvirt-daemon",
     "virtlogd": "libvirt-daemon",

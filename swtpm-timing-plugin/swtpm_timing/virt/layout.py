@@ -1,13 +1,9 @@
 """Where the hook, the wrapper and each VM's files are, as libvirtd sees them."""
 
-import os
 import pwd
 import re
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
-
-from swtpm_timing.errors import Error
 
 HOOK = Path("/etc/libvirt/hooks/qemu.d/swtpm-timing")
 # Ahead of the stock swtpm on the PATH of the system's libvirtd, and of each user's.
@@ -21,7 +17,6 @@ TRACES = Path("/var/log/swtpm-timing")
 SESSION_RUN = Path(".cache/swtpm-timing/run")
 SESSION_TRACES = Path(".local/state/swtpm-timing")
 
-SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 SOCKET = Path("/run/libvirt/libvirt-sock")
 QEMU_CONF = Path("/etc/libvirt/qemu.conf")
 CERTIFICATE_AUTHORITY = Path("/var/lib/swtpm-localca")
@@ -81,26 +76,6 @@ class VmFiles:
     def recent(self) -> Path:
         """The latest commands, for `top`."""
         return self.folder / "recent"
-
-
-def stock_swtpm() -> str:
-    """Return the program that the wrapper stands in front of."""
-    swtpm = shutil.which("swtpm", path=SYSTEM_PATH)
-    if swtpm is None:
-        raise Error("swtpm is not installed: install the packages swtpm and swtpm-tools")
-    return swtpm
-
-
-def past_wrapper(program: str) -> str:
-    """Return the stock swtpm if `program` is the wrapper, a script that no plugin can load into."""
-    found = shutil.which(program)
-    is_wrapper = found and os.access(found, os.R_OK) and is_ours(Path(found))
-    return stock_swtpm() if is_wrapper else program
-
-
-def is_ours(script: Path) -> bool:
-    with script.open("rb") as start:
-        return b"\n# Installed by swtpm-timing" in start.read(100)
 
 
 def swtpm_account(root: Path = Path("/")) -> pwd.struct_passwd:

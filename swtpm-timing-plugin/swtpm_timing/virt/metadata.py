@@ -61,10 +61,6 @@ class Settings:
         return timing
 
 
-def element(profile: str, options: Options, trace: bool) -> Element:
-    return Settings(profile, options, trace).element()
-
-
 def candidates(domain: Element) -> list[Element]:
     """Return the elements in a domain's metadata that are meant for us, valid or not."""
     return [

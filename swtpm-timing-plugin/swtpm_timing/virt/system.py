@@ -5,12 +5,12 @@ import shlex
 import subprocess
 
 from swtpm_timing.errors import Error
-from swtpm_timing.virt import layout
+from swtpm_timing.stock import SYSTEM_PATH
 
 
 def run(command: list[str]) -> str:
     """Return what the command prints, or fail with its complaint."""
-    environment = os.environ | {"PATH": os.pathsep.join([*os.get_exec_path(), layout.SYSTEM_PATH])}
+    environment = os.environ | {"PATH": os.pathsep.join([*os.get_exec_path(), SYSTEM_PATH])}
     try:
         done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     except FileNotFoundError:

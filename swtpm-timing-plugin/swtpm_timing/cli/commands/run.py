@@ -8,7 +8,7 @@ from swtpm_timing.cli.timing_options import fault_option, timing_options
 from swtpm_timing.errors import InputError
 from swtpm_timing.faults import Fault
 from swtpm_timing.options import Options
-from swtpm_timing.virt.layout import past_wrapper
+from swtpm_timing.stock import past_wrapper
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})

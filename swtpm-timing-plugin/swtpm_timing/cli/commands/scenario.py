@@ -9,6 +9,7 @@ from swtpm_timing.cli.timing_options import timing_options
 from swtpm_timing.errors import InputError
 from swtpm_timing.guests.guest import TIMEOUT_S
 from swtpm_timing.options import Options
+from swtpm_timing.pricing import TPM_VERSIONS
 from swtpm_timing.scenarios import definition, runner, wording
 from swtpm_timing.scenarios.results import Result
 from swtpm_timing.virt.lab import temporary_lab
@@ -53,7 +54,7 @@ def list_(as_json: bool) -> None:
 @click.option("--profile", help="The chip, by name.  [default: stock swtpm, with no trace]")
 @click.option(
     "--tpm-version",
-    type=click.Choice(definition.TPM_VERSIONS),
+    type=click.Choice(TPM_VERSIONS),
     help="[default: the profile's, or else the scenario's first]",
 )
 @click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Set a parameter.")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from swtpm_timing import measurements
-from swtpm_timing.pricing import Work
+from swtpm_timing.pricing import Work, version_of
 from swtpm_timing.studies.reports.ranking import Chip, Rank
 from swtpm_timing.studies.reports.tally import Tally
 from swtpm_timing.studies.reports.units import duration, listing
@@ -53,7 +53,7 @@ def rsa_keys(tally: Tally, chips: Sequence[Chip]) -> Iterator[Finding]:
     rsa = [
         (work, count)
         for work, count in tally.works
-        if work.command.startswith("TPM2_")
+        if version_of(work.command) == "2.0"
         and work.command not in _WITHOUT_ECC_FORM
         and any(op.rpartition("_")[0] in _ECC_OPS for op in work.ops)
     ]

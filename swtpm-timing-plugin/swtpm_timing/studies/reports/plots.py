@@ -10,6 +10,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from swtpm_timing.messages import printable
 from swtpm_timing.pricing import BASES
 from swtpm_timing.studies.reports.report import Section
 from swtpm_timing.studies.reports.series import Estimate, Tpm
@@ -53,7 +54,7 @@ def _set_style() -> None:
 
 
 def _short(label: str, most: int = _MAX_LABEL) -> str:
-    label = "".join(filter(str.isprintable, label))
+    label = printable(label)
     return label if len(label) <= most else f"{label[: most - 1]}…"
 
 

@@ -9,6 +9,7 @@ from typing import TextIO
 from tabulate import tabulate
 
 from swtpm_timing import outfile
+from swtpm_timing.messages import printable
 from swtpm_timing.scenarios.application import text_of
 from swtpm_timing.studies.reports import ranking, tables
 from swtpm_timing.studies.reports.report import Report, Section
@@ -27,7 +28,7 @@ class Terminal:
     table_format = "simple"
 
     def words(self, text: str) -> str:
-        return "".join(filter(str.isprintable, text))
+        return printable(text)
 
     def heading(self, text: str, level: int) -> str:
         text = self.words(text)

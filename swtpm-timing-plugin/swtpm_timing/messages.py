@@ -1,0 +1,15 @@
+"""What is said to the user on the way: steps that take long, and text that others wrote."""
+
+from collections.abc import Callable
+
+Progress = Callable[[str], None]
+"""Is told of each step that takes long."""
+
+
+def quiet(_message: str) -> None:
+    """The `Progress` that shows nothing."""
+
+
+def printable(text: str) -> str:
+    """Return a guest's or a file's text without what a terminal would act on."""
+    return "".join(filter(str.isprintable, text))
