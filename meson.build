@@ -15,7 +15,6 @@ install_subdir('swtpm-timing-plugin/swtpm_timing', install_dir: python.get_insta
 foreach folder : [
   'ansible',
   'measurements',
-  'measurements',
   'profiles',
   'scenarios',
   'swtpm-timing-plugin/extensions',
@@ -24,6 +23,7 @@ foreach folder : [
 ]
   install_subdir(folder, install_dir: package_dir / 'data')
 endforeach
+install_data('apt-packages.txt', install_dir: package_dir / 'data')
 
 subdir('swtpm-timing-plugin/preload')
 if get_option('tests')

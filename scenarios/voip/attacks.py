@@ -1,6 +1,7 @@
 """What the privacy CA, Kamailio and the phones' kernels must refuse."""
 
 import dataclasses
+from datetime import UTC, datetime, timedelta
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -81,13 +82,14 @@ def changed_client(run: Run, exchange: Exchange, alice: Platform, bob: Phone) ->
 def _from_an_unknown_maker(ek_certificate: bytes) -> bytes:
     """Return an EK certificate that is like this one in all but who signed it."""
     model = x509.load_der_x509_certificate(ek_certificate)
+    now = datetime.now(UTC)
     builder = x509.CertificateBuilder(
         issuer_name=x509.Name.from_rfc4514_string("CN=unknown maker"),
         subject_name=model.subject,
         public_key=model.public_key(),
         serial_number=model.serial_number,
-        not_valid_before=model.not_valid_before_utc,
-        not_valid_after=model.not_valid_after_utc,
+        not_valid_before=now - timedelta(days=1),
+        not_valid_after=now + timedelta(days=1),
         extensions=list(model.extensions),
     )
     signed = builder.sign(rsa.generate_private_key(65537, 2048), hashes.SHA256())

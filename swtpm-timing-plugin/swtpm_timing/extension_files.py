@@ -24,6 +24,11 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _LOAD_SECONDS = 60
 
 
+def names() -> list[str]:
+    """Return every name that `find` knows."""
+    return sorted(_files())
+
+
 def find(name: str) -> Path:
     """Return the file of a named extension. It never takes a path, so a root hook may call it."""
     if not _NAME.fullmatch(name):
@@ -31,9 +36,7 @@ def find(name: str) -> Path:
             f"{name!r:.120} is not the name of an extension; to use a file of your own, put it in"
             f" {ADMINISTRATORS} and give its name without the suffix"
         )
-    files = {
-        path.stem: path for folder in (SHIPPED, ADMINISTRATORS) for path in folder.glob("*.py")
-    }
+    files = _files()
     if name not in files:
         hint = suggestion(name.lower(), files)
         raise InputError(f"unknown extension {name!r}{hint}; there are: {', '.join(sorted(files))}")
@@ -57,6 +60,10 @@ def manifest(extensions: Sequence[str], tpm_version: str, user: int | None = Non
         raise InputError(f"the extensions claim more than {MAX_CLAIMS} commands")
     runner = [f"argument {argument}" for argument in (*_RUNNER, "serve", *arguments)]
     return "\n".join([_FIRST_LINE, *runner, *claims, ""])
+
+
+def _files() -> dict[str, Path]:
+    return {path.stem: path for folder in (SHIPPED, ADMINISTRATORS) for path in folder.glob("*.py")}
 
 
 def _file(name_or_file: str) -> Path:

@@ -1,12 +1,19 @@
 """Keys, and the cryptography behind the building blocks. Nothing here is metered."""
 
 import functools
+import secrets
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
+import cryptography
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec, ed25519, mldsa, padding, rsa, utils
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, padding, rsa, utils
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.asymmetric import mldsa
+
+from swtpm_timing.errors import Error
 
 Scheme = Literal["p256", "ed25519", "mldsa44"]
 
@@ -15,6 +22,8 @@ OAEP = padding.OAEP(padding.MGF1(hashes.SHA1()), hashes.SHA1(), b"TCPA")
 
 _ECDSA = ec.ECDSA(hashes.SHA256())
 _SECRET_SIZE = 32
+_RELEASE = int(cryptography.__version__.partition(".")[0])  # Debian 12 has 38
+_MLDSA_RELEASE = 51
 
 
 @dataclass(frozen=True)
@@ -38,7 +47,7 @@ class SigningKey:
         if isinstance(key, ec.EllipticCurvePublicKey):
             point = serialization.PublicFormat.UncompressedPoint
             return key.public_bytes(serialization.Encoding.X962, point)
-        return key.public_bytes_raw()
+        return key.public_bytes(serialization.Encoding.Raw, serialization.PublicFormat.Raw)
 
 
 def new_rsa(bits: int) -> RsaKey:
@@ -60,6 +69,8 @@ def rsa_private(key: RsaKey) -> rsa.RSAPrivateKey:
     numbers = rsa.RSAPrivateNumbers(
         p, q, d, d % (p - 1), d % (q - 1), pow(q, -1, p), rsa.RSAPublicNumbers(EXPONENT, n)
     )
+    if _RELEASE < 39:
+        return numbers.private_key()
     # Testing the primes again would take the host longer than a chip takes to sign.
     return numbers.private_key(unsafe_skip_rsa_key_validation=True)
 
@@ -72,12 +83,23 @@ def rsa_verifies(modulus: bytes, message: bytes, signature: bytes) -> bool:
     return True
 
 
+def mldsa_keys() -> "tuple[type[mldsa.MLDSA44PrivateKey], type[mldsa.MLDSA44PublicKey]]":
+    """Return the classes of ML-DSA-44, or say why there are none."""
+    if _RELEASE < _MLDSA_RELEASE:
+        raise Error(
+            f"ML-DSA needs cryptography {_MLDSA_RELEASE}, and this is {cryptography.__version__}:"
+            " install swtpm-timing with pip"
+        )
+    from cryptography.hazmat.primitives.asymmetric import mldsa
+
+    return mldsa.MLDSA44PrivateKey, mldsa.MLDSA44PublicKey
+
+
 def new_signing_key(scheme: Scheme) -> SigningKey:
     if scheme == "p256":
         scalar = ec.generate_private_key(ec.SECP256R1()).private_numbers().private_value
         return SigningKey(scheme, scalar.to_bytes(_SECRET_SIZE))
-    kind = ed25519.Ed25519PrivateKey if scheme == "ed25519" else mldsa.MLDSA44PrivateKey
-    return SigningKey(scheme, kind.generate().private_bytes_raw())
+    return SigningKey(scheme, secrets.token_bytes(_SECRET_SIZE))
 
 
 def sign(key: SigningKey, message: bytes) -> bytes:
@@ -95,7 +117,7 @@ def verifies(scheme: Scheme, public: bytes, message: bytes, signature: bytes) ->
             point = ec.EllipticCurvePublicKey.from_encoded_point(ec.SECP256R1(), public)
             point.verify(utils.encode_dss_signature(r, s), message, _ECDSA)
             return len(signature) == 2 * _SECRET_SIZE
-        kind = ed25519.Ed25519PublicKey if scheme == "ed25519" else mldsa.MLDSA44PublicKey
+        kind = ed25519.Ed25519PublicKey if scheme == "ed25519" else mldsa_keys()[1]
         kind.from_public_bytes(public).verify(signature, message)
     except (InvalidSignature, ValueError):
         return False
@@ -105,9 +127,9 @@ def verifies(scheme: Scheme, public: bytes, message: bytes, signature: bytes) ->
 @functools.lru_cache(maxsize=16)
 def _private(
     key: SigningKey,
-) -> ec.EllipticCurvePrivateKey | ed25519.Ed25519PrivateKey | mldsa.MLDSA44PrivateKey:
+) -> "ec.EllipticCurvePrivateKey | ed25519.Ed25519PrivateKey | mldsa.MLDSA44PrivateKey":
     if key.scheme == "p256":
         return ec.derive_private_key(int.from_bytes(key.secret), ec.SECP256R1())
     if key.scheme == "ed25519":
         return ed25519.Ed25519PrivateKey.from_private_bytes(key.secret)
-    return mldsa.MLDSA44PrivateKey.from_seed_bytes(key.secret)
+    return mldsa_keys()[0].from_seed_bytes(key.secret)

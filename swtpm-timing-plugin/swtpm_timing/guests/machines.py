@@ -12,6 +12,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
+from swtpm_timing import requirements
 from swtpm_timing.errors import Error
 from swtpm_timing.guests import accelerator, cache, domain, steps
 from swtpm_timing.guests.guest import TIMEOUT_S, Guest
@@ -74,6 +75,7 @@ def saved(
     template = [domain.TEMPLATE.read_text(), Link().qemu_arguments()]
     inputs = [hardware, hardware.image.digest, prepare, chosen, template, _stack_versions()]
     if hardware.boot_loader:
+        requirements.require(requirements.UEFI)
         inputs.append(cache.file_digest(domain.OVMF))  # the saved memory holds the firmware
     if stdin:
         inputs.append(hashlib.sha256(stdin).hexdigest())

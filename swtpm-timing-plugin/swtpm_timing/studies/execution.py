@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
 
-from swtpm_timing import traces
+from swtpm_timing import requirements, traces
 from swtpm_timing.errors import Error
 from swtpm_timing.guests import accelerator
 from swtpm_timing.messages import Progress
@@ -61,6 +61,7 @@ def run(study: Study, results: Store, progress: Progress) -> None:
     schedule = Schedule(study, results, progress)
     if not schedule.waiting:
         return
+    requirements.require(requirements.GUESTS)
     with temporary_lab() as lab:
         while schedule.waiting:
             cell = schedule.waiting.pop(0)
@@ -69,6 +70,7 @@ def run(study: Study, results: Store, progress: Progress) -> None:
 
 
 def run_one(study: Study, cell: Cell, results: Store, progress: Progress) -> None:
+    requirements.require(requirements.GUESTS)
     with temporary_lab() as lab:
         _run_cell(lab, study, cell, results, progress)
 

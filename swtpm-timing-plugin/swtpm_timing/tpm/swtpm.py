@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from swtpm_timing import extension_files, plugin, table, traces
+from swtpm_timing import extension_files, plugin, requirements, table, traces
 from swtpm_timing.errors import Error
 from swtpm_timing.faults import Fault
 from swtpm_timing.options import Options
@@ -65,6 +65,7 @@ def started(
 
     `in_memory` spares a long run the wait for the disk, to which swtpm flushes each store.
     """
+    requirements.require(requirements.TPM)
     with ExitStack() as stack:
         scratch = tempfile.TemporaryDirectory(
             prefix="swtpm-timing-", dir="/dev/shm" if in_memory else None

@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 
 import libvirt
 
-from swtpm_timing import paths
+from swtpm_timing import paths, requirements
 from swtpm_timing.errors import Error
 from swtpm_timing.messages import Progress
 from swtpm_timing.stock import SYSTEM_PATH
@@ -36,6 +36,7 @@ _ROOT = Path("/")
 def install(progress: Progress) -> bool:
     """Return whether anything changed, once the running libvirtd has started a timed VM."""
     _require_root()
+    requirements.require(requirements.HOST)
     with connection.connect(_URI):
         pass  # With no libvirtd to ask, change nothing.
     progress(f"Installing {layout.HOOK}, {layout.WRAPPER} and {layout.LIBRARY}")

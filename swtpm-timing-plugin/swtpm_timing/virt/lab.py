@@ -10,7 +10,6 @@ import contextlib
 import fcntl
 import os
 import secrets
-import shutil
 import signal
 import subprocess
 import sys
@@ -21,6 +20,7 @@ from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import quote
 
+from swtpm_timing import requirements
 from swtpm_timing.errors import Error, InputError
 from swtpm_timing.stock import SYSTEM_PATH
 from swtpm_timing.virt import lab_config, layout
@@ -29,13 +29,6 @@ from swtpm_timing.virt.connection import connect
 DEFAULT_DIRECTORY = Path("/var/lib/swtpm-timing/lab")
 
 _PATH = f"{layout.WRAPPER.parent}:{SYSTEM_PATH}"
-_PROGRAMS = {
-    "libvirtd": "libvirt-daemon",
-    "virtlogd": "libvirt-daemon",
-    "swtpm": "swtpm",
-    "swtpm_setup": "swtpm-tools",
-    "unshare": "util-linux",
-}
 # The host's later mounts and unmounts reach the lab; none of the lab's reach the host.
 _UNSHARE = ("unshare", "--mount", "--propagation=slave", "--uts", "--pid", "--fork", "--kill-child")
 _MAX_SOCKET_PATH_BYTES = 107
@@ -114,9 +107,7 @@ class Lab:
         return ["nsenter", "--target", pid, "--mount", "--pid", "--uts", *map(str, command)]
 
     def _check(self) -> None:
-        for program, package in _PROGRAMS.items():
-            if not shutil.which(program, path=_PATH):
-                raise Error(f"the lab needs {program}: install the package {package}")
+        requirements.require(requirements.LAB)
         excess = len(os.fsencode(self._socket)) - _MAX_SOCKET_PATH_BYTES
         if excess > 0:
             raise InputError(

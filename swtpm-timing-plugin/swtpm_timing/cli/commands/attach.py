@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import click
 
+from swtpm_timing.cli import completion
 from swtpm_timing.cli.connect_option import connect_option
 from swtpm_timing.cli.output import warn
 from swtpm_timing.cli.timing_options import fault_option, given_options, timing_options
@@ -15,11 +16,23 @@ from swtpm_timing.virt.metadata import Settings
 
 @click.command()
 @connect_option
-@click.argument("vm")
-@click.option("--profile", metavar="NAME", help="The chip; see `profiles list`.")
+@click.argument("vm", shell_complete=completion.vms)
+@click.option(
+    "--profile",
+    metavar="NAME",
+    help="The chip; see `profiles list`.",
+    shell_complete=completion.profiles,
+)
 @timing_options
 @fault_option
-@click.option("--extension", "extensions", multiple=True, metavar="NAME", help="Add commands.")
+@click.option(
+    "--extension",
+    "extensions",
+    multiple=True,
+    metavar="NAME",
+    help="Add commands.",
+    shell_complete=completion.extensions,
+)
 @click.option("--trace", is_flag=True, help="Record each command; `status` shows where.")
 @click.option("--live", is_flag=True, help="Change a timed, running VM from its next command on.")
 @click.option("--config", is_flag=True, help="With --live: change its next start too.")

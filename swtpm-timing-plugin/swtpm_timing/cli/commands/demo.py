@@ -2,7 +2,8 @@
 
 import click
 
-from swtpm_timing.cli import output
+from swtpm_timing import requirements
+from swtpm_timing.cli import completion, output
 from swtpm_timing.scenarios import definition, runner, wording
 from swtpm_timing.scenarios.results import Result
 from swtpm_timing.virt.lab import temporary_lab
@@ -11,13 +12,20 @@ _STOCK = "instant"
 
 
 @click.command()
-@click.option("--profile", default="infineon-1.2", show_default=True, help="The chip, by name.")
+@click.option(
+    "--profile",
+    default="infineon-1.2",
+    show_default=True,
+    help="The chip, by name.",
+    shell_complete=completion.profiles,
+)
 @output.json_option
 def command(profile: str, as_json: bool) -> None:
     """Run sealed storage in VMs, on a stock TPM and on a timed one. Needs root.
 
     The VMs run in a temporary libvirtd; the host's own is left alone.
     """
+    requirements.require(requirements.GUESTS)
     scenario = definition.find("sealed-storage")
     timed_plan = runner.plan(scenario, profile)
     stock_plan = runner.plan(scenario, _STOCK, timed_plan.tpm_version)

@@ -1,5 +1,6 @@
 import click
 
+from swtpm_timing.cli import completion
 from swtpm_timing.cli.connect_option import connect_option
 from swtpm_timing.cli.output import warn
 from swtpm_timing.virt import attachment
@@ -8,7 +9,7 @@ from swtpm_timing.virt.connection import connect, find_domain
 
 @click.command()
 @connect_option
-@click.argument("vm")
+@click.argument("vm", shell_complete=completion.vms)
 def command(uri: str | None, vm: str) -> None:
     """Return a VM's TPM to stock speed, from its next start."""
     with connect(uri) as connection:

@@ -2,7 +2,8 @@
 
 import click
 
-from swtpm_timing.cli import output
+from swtpm_timing import requirements
+from swtpm_timing.cli import completion, output
 from swtpm_timing.guests import images
 from swtpm_timing.scenarios import definition
 
@@ -13,7 +14,7 @@ def command() -> None:
 
 
 @command.command()
-@click.argument("scenario", required=False)
+@click.argument("scenario", required=False, shell_complete=completion.scenarios)
 def build(scenario: str | None) -> None:
     """Build the Debian guest, or SCENARIO's layer over it, and print its folder.
 
@@ -21,4 +22,5 @@ def build(scenario: str | None) -> None:
     moves the cache, and SWTPM_TIMING_MIRROR names another Debian mirror than the host's.
     """
     layer = definition.find(scenario).layer() if scenario else None
+    requirements.require(requirements.GUESTS)
     click.echo(images.build(layer, output.progress).folder)

@@ -3,7 +3,8 @@ from pathlib import Path
 
 import click
 
-from swtpm_timing import extension_files, plugin, profiles, table
+from swtpm_timing import extension_files, plugin, profiles, requirements, table
+from swtpm_timing.cli import completion
 from swtpm_timing.cli.timing_options import fault_option, timing_options
 from swtpm_timing.errors import InputError
 from swtpm_timing.faults import Fault
@@ -12,7 +13,13 @@ from swtpm_timing.stock import past_wrapper
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
-@click.option("--profile", required=True, metavar="NAME|FILE", help="The chip to take after.")
+@click.option(
+    "--profile",
+    required=True,
+    metavar="NAME|FILE",
+    help="The chip to take after.",
+    shell_complete=completion.profiles,
+)
 @timing_options
 @click.option(
     "--trace",
@@ -33,6 +40,7 @@ from swtpm_timing.stock import past_wrapper
     multiple=True,
     metavar="NAME|FILE",
     help="Add the commands of a what-if extension.",
+    shell_complete=completion.extensions,
 )
 @click.argument("swtpm", nargs=-1, required=True, metavar="-- swtpm socket ...")
 def command(
@@ -52,6 +60,8 @@ def command(
         fault.require_version(tpm_version)
     compiled = table.compile_table(chip, options, faults, trace_mib=trace_mib)
     manifest = _in_memory(extension_files.manifest(extensions, tpm_version)) if extensions else None
+    if swtpm[0] == "swtpm":
+        requirements.require(requirements.TPM)
     program = past_wrapper(swtpm[0])
     plugin.probe(program)
     if trace:

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import click
 
-from swtpm_timing.cli import output
+from swtpm_timing import requirements
+from swtpm_timing.cli import completion, output
 from swtpm_timing.cli.timing_options import timing_options
 from swtpm_timing.errors import InputError
 from swtpm_timing.guests.guest import TIMEOUT_S
@@ -50,8 +51,12 @@ def list_(as_json: bool) -> None:
 
 
 @command.command()
-@click.argument("name")
-@click.option("--profile", help="The chip, by name.  [default: stock swtpm, with no trace]")
+@click.argument("name", shell_complete=completion.scenarios)
+@click.option(
+    "--profile",
+    help="The chip, by name.  [default: stock swtpm, with no trace]",
+    shell_complete=completion.profiles,
+)
 @click.option(
     "--tpm-version",
     type=click.Choice(TPM_VERSIONS),
@@ -91,6 +96,7 @@ def run(
             raise InputError(f"--set takes KEY=VALUE, not {setting!r}")
         parameters[key.strip()] = value
     plan = runner.plan(definition.find(name), profile, tpm_version, parameters, options)
+    requirements.require(requirements.GUESTS)
     with temporary_lab() as lab:
         result = runner.execute(lab, plan, progress=output.progress, timeout_s=timeout, keep=keep)
     if as_json:

@@ -2,6 +2,7 @@ import dataclasses
 
 import click
 
+from swtpm_timing.cli import completion
 from swtpm_timing.cli.connect_option import connect_option
 from swtpm_timing.cli.output import json_option, print_json, print_table
 from swtpm_timing.errors import Error
@@ -16,7 +17,7 @@ _HEADERS = ("VM", "state", "next start", "live profile", "commands", "charged ms
 
 @click.command()
 @connect_option
-@click.argument("vm", required=False)
+@click.argument("vm", required=False, shell_complete=completion.vms)
 @json_option
 def command(uri: str | None, vm: str | None, as_json: bool) -> None:
     """Show what a VM, or every VM, asks for and what is live.

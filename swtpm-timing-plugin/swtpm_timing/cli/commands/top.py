@@ -7,6 +7,7 @@ import click
 import libvirt
 import msgspec
 
+from swtpm_timing.cli import completion
 from swtpm_timing.cli.connect_option import connect_option
 from swtpm_timing.errors import Error
 from swtpm_timing.virt import status
@@ -19,7 +20,7 @@ _LINE = "{:12}  {:16}  {:44}  {:>6}  {:>10}  {:>12}  {}"
 
 @click.command()
 @connect_option
-@click.argument("vm", required=False)
+@click.argument("vm", required=False, shell_complete=completion.vms)
 @click.option("--once", is_flag=True, help="Show the latest commands, and exit.")
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each command.")
 def command(uri: str | None, vm: str | None, once: bool, as_json: bool) -> None:

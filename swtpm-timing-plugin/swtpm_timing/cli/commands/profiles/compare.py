@@ -4,13 +4,16 @@ from pathlib import Path
 import click
 
 from swtpm_timing import operations, profiles
+from swtpm_timing.cli import completion
 from swtpm_timing.cli.output import json_option, print_json, print_table
 
 _MARKS = {"measured": "", "derived": "~", "assumed": "?"}
 
 
 @click.command("compare")
-@click.argument("names", nargs=-1, required=True, metavar="NAME|FILE...")
+@click.argument(
+    "names", nargs=-1, required=True, metavar="NAME|FILE...", shell_complete=completion.profiles
+)
 @click.option(
     "--plot",
     type=click.Path(dir_okay=False, path_type=Path),

@@ -3,6 +3,7 @@ from dataclasses import asdict
 import click
 
 from swtpm_timing import operations, profiles, table
+from swtpm_timing.cli import completion
 from swtpm_timing.cli.output import json_option, print_json, print_table
 from swtpm_timing.profiles import Figure, Profile, gaps
 
@@ -10,7 +11,7 @@ _FEW_COMMANDS = 20
 
 
 @click.command("show")
-@click.argument("name", metavar="NAME|FILE")
+@click.argument("name", metavar="NAME|FILE", shell_complete=completion.profiles)
 @click.option("--all", "everything", is_flag=True, help="Add every command and every cost.")
 @json_option
 def command(name: str, everything: bool, as_json: bool) -> None:

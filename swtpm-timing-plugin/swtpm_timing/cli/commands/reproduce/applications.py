@@ -2,6 +2,7 @@ from dataclasses import asdict
 
 import click
 
+from swtpm_timing import requirements
 from swtpm_timing.cli.output import json_option, print_json, print_table, progress
 from swtpm_timing.reproduce import applications
 from swtpm_timing.reproduce.applications import APPLICATIONS, Comparison
@@ -17,6 +18,7 @@ _LISTED_SHARE = 0.001
 def command(names: tuple[str, ...], as_json: bool) -> None:
     """Table 3 of Aaraj et al.: four applications in VMs, with RSA and with ECC. Needs root."""
     chosen = [name for name in APPLICATIONS if name in names or not names]
+    requirements.require(requirements.UEFI)
     with temporary_lab() as lab:
         comparisons = list(applications.run(lab, chosen, progress))
     ratios = applications.mean_ratios(comparisons) if len(chosen) == len(APPLICATIONS) else None

@@ -3,6 +3,7 @@ from dataclasses import asdict
 
 import click
 
+from swtpm_timing.cli import completion
 from swtpm_timing.cli.output import json_option, print_json, print_table, progress
 from swtpm_timing.errors import Error
 from swtpm_timing.fitting.library import Library
@@ -21,7 +22,7 @@ _Table = Mapping[str, Mapping[str, Errors | None]]
 
 
 @click.command("chips")
-@click.argument("names", nargs=-1, metavar="[PROFILE]...")
+@click.argument("names", nargs=-1, metavar="[PROFILE]...", shell_complete=completion.profiles)
 @json_option
 def command(names: Sequence[str], as_json: bool) -> None:
     """The error of each profile made from TPMScan's figures, or of those named."""

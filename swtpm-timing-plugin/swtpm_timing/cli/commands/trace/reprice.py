@@ -4,6 +4,7 @@ from pathlib import Path
 import click
 
 from swtpm_timing import profiles, table, traces
+from swtpm_timing.cli import completion
 from swtpm_timing.cli.output import json_option, print_json, print_table, warn
 from swtpm_timing.cli.timing_options import given_options, timing_options
 from swtpm_timing.errors import InputError
@@ -17,7 +18,14 @@ from swtpm_timing.traces.repricing import repriced_header
 
 @click.command("reprice")
 @click.argument("file", type=click.Path(path_type=Path))
-@click.option("--profile", "names", multiple=True, metavar="NAME|FILE", help="May be repeated.")
+@click.option(
+    "--profile",
+    "names",
+    multiple=True,
+    metavar="NAME|FILE",
+    help="May be repeated.",
+    shell_complete=completion.profiles,
+)
 @click.option("--all", "everything", is_flag=True, help="Every chip of the trace's TPM version.")
 @timing_options
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="Write the repriced trace.")
