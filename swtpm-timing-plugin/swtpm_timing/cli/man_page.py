@@ -76,7 +76,8 @@ def _paragraphs(command: click.Command) -> list[str]:
 
 
 def _options(ctx: click.Context, params: Sequence[click.Parameter]) -> list[str]:
-    return _definitions([record for param in params if (record := param.get_help_record(ctx))])
+    records = (param.get_help_record(ctx) for param in params)
+    return _definitions([record for record in records if record and record[1]])
 
 
 def _definitions(entries: Sequence[tuple[str, str]]) -> list[str]:
