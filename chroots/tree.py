@@ -9,11 +9,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from swtpm_timing.progress import quiet
-
 from swtpm_timing.cli.output import progress
 from swtpm_timing.errors import Error
 from swtpm_timing.guests import cache, mirror, steps
+from swtpm_timing.messages import quiet
 
 SOURCE = Path(__file__).resolve().parent.parent
 USER = "user"
