@@ -1,6 +1,5 @@
 """What the pytest plugin's fixtures give to a test."""
 
-import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,8 +20,6 @@ from swtpm_timing.tomlfile import Table
 from swtpm_timing.tpm import swtpm
 from swtpm_timing.virt import metadata
 from swtpm_timing.virt.lab import Lab
-
-_CMD_GET_CAPABILITY = (1).to_bytes(4)
 
 
 @dataclass(frozen=True)
@@ -97,11 +94,6 @@ class TimedVm(Traced):
 def tpm(request: Request) -> Iterator[TimedTpm]:
     with swtpm.started(request.tpm_version, request.profile, request.options) as running:
         running.connection.close()
-        # swtpm answers here only once TPM_Startup is over, and in the trace.
-        with socket.socket(socket.AF_UNIX) as control:
-            control.connect(str(running.control_socket))
-            control.sendall(_CMD_GET_CAPABILITY)
-            control.recv(8)
         yield TimedTpm(request, running)
 
 

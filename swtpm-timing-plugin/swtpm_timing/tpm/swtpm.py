@@ -1,6 +1,7 @@
 """Runs a swtpm of one's own, timed or stock. It needs neither root nor libvirt."""
 
 import shutil
+import socket
 import subprocess
 import tempfile
 import time
@@ -18,6 +19,7 @@ from swtpm_timing.stock import past_wrapper
 from swtpm_timing.tpm.connection import SocketConnection
 
 _START_SECONDS = 60
+_CMD_GET_CAPABILITY = (1).to_bytes(4)
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,16 @@ def _connect(process: subprocess.Popen[bytes], folder: Path) -> SocketConnection
     deadline = time.monotonic() + _START_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
         try:
+            _await_startup(folder / "data.ctrl")
             return SocketConnection(folder / "data")
-        except (FileNotFoundError, ConnectionRefusedError):
+        except (FileNotFoundError, ConnectionError):
             time.sleep(0.005)
     raise Error(f"swtpm did not start: {(folder / 'log').read_text(errors='replace').strip()}")
+
+
+def _await_startup(control_socket: Path) -> None:
+    """swtpm listens early, but answers only once TPM_Startup is over and in the trace."""
+    with socket.socket(socket.AF_UNIX) as control:
+        control.connect(str(control_socket))
+        control.sendall(_CMD_GET_CAPABILITY)
+        control.recv(8)
