@@ -5,8 +5,8 @@ carries a key of 1,344 bytes and a signature of 2,484, and QEMU's CRB interface 
 with TPM2_Sign, what is signed is at most a digest.
 """
 
-from swtpm_timing.extension import Extension, Reason, Refusal, Request, SigningKey, Tpm
-from swtpm_timing.extension.keys import Scheme, mldsa_keys
+from swtpm_timing.extension import Extension, Reason, Refusal, Request, Scheme, SigningKey, Tpm
+from swtpm_timing.extension.keys import mldsa_keys
 from swtpm_timing.tpm.tpm2 import Code, sized
 from swtpm_timing.tpm.tpm2_templates import SHA256
 from swtpm_timing.tpm.wire import u8, u32

@@ -115,6 +115,17 @@ def test_blocks_count_what_the_meter_counts_in_libtpms(start, owned):
     assert [one.charged_ms for one in again] == [one.charged_ms for one in records]
 
 
+def test_an_rsa_signature_verifies_and_is_charged_either_way(start):
+    code = (
+        "key = tpm.rsa_generate(1024); signature = tpm.rsa_sign(key, b'a')\n"
+        "out = bytes([tpm.rsa_verify(key.modulus, b'a', signature),"
+        " tpm.rsa_verify(key.modulus, b'b', signature)])"
+    )
+    with start("1.2") as tpm:
+        assert evaluate(tpm, code) == bytes([True, False])
+        assert tpm.records()[-1].ops["rsa_verify_1024"] == 2
+
+
 def test_a_command_underneath_adds_its_work(start):
     with start("2.0") as tpm:
         hashing = bytes(u16(100) + bytes(100) + u16(0x0B) + u32(0x40000007))

@@ -10,8 +10,7 @@ import pytest
 from fixtures.tpms import cli
 from swtpm_timing.designs import bench, oracle, oracle2
 from swtpm_timing.errors import Refused
-from swtpm_timing.extension import keys
-from swtpm_timing.tpm import swtpm
+from swtpm_timing.tpm import public_rsa, swtpm
 from swtpm_timing.tpm.connection import Relay
 from swtpm_timing.tpm.tpm12 import sized
 from swtpm_timing.tpm.wire import TpmError
@@ -94,7 +93,7 @@ def test_a_key_that_the_host_knows_is_neither_loaded_nor_certified(world):
     public = key.public[:20] + hashlib.sha1(b"HMAC key" + secret).digest()
 
     def encrypted(inside):
-        return sized(keys.rsa_public(source.member.storage).encrypt(inside, keys.OAEP))
+        return sized(public_rsa.tpm12_encrypt(source.member.storage, inside))
 
     forged = b"\2" + bytes(20) + hashlib.sha1(public).digest() + secret
     assert refusal(source.load, sized(public) + encrypted(forged)) == DECRYPT_ERROR

@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 
 from fixtures.tpms import cli
-from swtpm_timing.designs import bench, log_counters
+from swtpm_timing.designs import bench
 from swtpm_timing.designs.log_counters import LogCounters, LogSetup
 from swtpm_timing.designs.tree_counters import TreeCounters
 from swtpm_timing.designs.wallet import Buyer, Directory, Issuer, Merchant
 from swtpm_timing.errors import Refused
-from swtpm_timing.extension.keys import rsa_verifies
-from swtpm_timing.tpm import swtpm
+from swtpm_timing.tpm import public_rsa, swtpm
+from swtpm_timing.tpm.tpm12 import Ordinal
 from swtpm_timing.tpm.wire import TpmError, u32
 
 NONCE = bytes(20)
@@ -91,9 +91,11 @@ def test_a_log_that_hides_an_increment_is_rejected(log):
 
 def test_tpm_sign_cannot_forge_a_sessions_signature(log):
     entry = log.increment(7, NONCE).latest
-    message = entry.log.signed_message(log_counters.INCREMENT_COUNTER, u32(log.physical_id), NONCE)
+    message = entry.log.signed_message(Ordinal.INCREMENT_COUNTER, u32(log.physical_id), NONCE)
     for data in (message, hashlib.sha1(message).digest()):
-        assert not rsa_verifies(log.verifier.modulus, message, log.tpm.sign(log.key, data))
+        assert not public_rsa.tpm12_verifies(
+            log.verifier.modulus, message, log.tpm.sign(log.key, data)
+        )
 
 
 def test_the_tpm_refuses_a_forged_or_stale_path(tree):

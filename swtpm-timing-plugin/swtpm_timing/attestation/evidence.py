@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from swtpm_timing.errors import Refused
+from swtpm_timing.tpm import public_rsa
 from swtpm_timing.tpm.wire import Reader
 
 MAX_REPLY_BYTES = 1 << 16
@@ -104,4 +105,4 @@ def rsa_key(modulus: bytes) -> rsa.RSAPublicKey:
     number = int.from_bytes(modulus)
     if not _MIN_KEY_BITS <= number.bit_length() <= _MAX_KEY_BITS or number % 2 == 0:
         raise ValueError(f"it is no RSA key of {_MIN_KEY_BITS} to {_MAX_KEY_BITS} bits")
-    return rsa.RSAPublicNumbers(65537, number).public_key()
+    return public_rsa.key(modulus)

@@ -10,10 +10,16 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from swtpm_timing.attestation.evidence import Challenge, Fields, Quote, parsing, rsa_key
 from swtpm_timing.errors import Refused
-from swtpm_timing.tpm.tpm12 import KeyBlob, Usage, key_parameters, oaep_encrypt, sized
+from swtpm_timing.tpm import public_rsa
+from swtpm_timing.tpm.tpm12 import (
+    STRUCTURE_VERSION,
+    KeyBlob,
+    Usage,
+    key_parameters,
+    sized,
+)
 from swtpm_timing.tpm.wire import u16, u32
 
-_VERSION = bytes([1, 1, 0, 0])
 _MIGRATABLE = 0x2
 _AES_CBC = u32(6) + u16(0xFF)  # TPM_ALG_AES, and TrouSerS's scheme for CBC with padding
 _NO_SIGNATURES = u16(1)
@@ -36,7 +42,7 @@ class Tpm12Formats:
         cipher = Cipher(algorithms.AES(key), modes.CBC(vector)).encryptor()
         hidden = vector + cipher.update(padder.update(secret) + padder.finalize())
         return Challenge(
-            for_ek=oaep_encrypt(ek.public_numbers().n.to_bytes(ek.key_size // 8), contents),
+            for_ek=ek.encrypt(contents, public_rsa.TPM12_OAEP),
             credential=u32(len(hidden)) + _AES_CBC + _NO_SIGNATURES + sized(b"") + hidden,
         )
 
@@ -44,7 +50,7 @@ class Tpm12Formats:
         """Return a quote's nonce, and whether it covers exactly the values that came with it."""
         with parsing("quote"):
             fields = Fields(quote.attested)
-            fields.expect(_VERSION + b"QUOT", "it is no TPM_QUOTE_INFO")
+            fields.expect(STRUCTURE_VERSION + b"QUOT", "it is no TPM_QUOTE_INFO")
             digest, nonce = fields.take(20), fields.take(20)
             fields.end()
         return nonce, digest in (hashlib.sha1(one).digest() for one in _composites(quote.pcrs))
@@ -53,7 +59,9 @@ class Tpm12Formats:
         """Return a TPM_CERTIFY_INFO's nonce, and whether it is about this key."""
         with parsing("key's certification"):
             fields = Fields(attested)
-            fields.expect(_VERSION + u16(Usage.BIND), "it is no TPM_CERTIFY_INFO of a binding key")
+            fields.expect(
+                STRUCTURE_VERSION + u16(Usage.BIND), "it is no TPM_CERTIFY_INFO of a binding key"
+            )
             flags = fields.number(4)
             fields.take(1)  # authDataUsage
             fields.expect(key_parameters(Usage.BIND, 2048), "the key is not RSA-2048 with OAEP")

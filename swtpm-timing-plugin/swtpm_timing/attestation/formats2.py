@@ -5,19 +5,29 @@ import hmac
 import os
 
 from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.asymmetric import padding, rsa
+from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from swtpm_timing.attestation.evidence import Challenge, Fields, Quote, parsing, rsa_key
 from swtpm_timing.errors import Refused
+from swtpm_timing.tpm import public_rsa
 from swtpm_timing.tpm.tpm2 import sized
-from swtpm_timing.tpm.tpm2_templates import NULL, SHA256, algorithm
+from swtpm_timing.tpm.tpm2_templates import (
+    DECRYPT,
+    FIXED,
+    MADE_INSIDE,
+    NULL,
+    RESTRICTED,
+    SHA256,
+    SIGN,
+    algorithm,
+    name_of,
+)
 from swtpm_timing.tpm.wire import u16, u32
 
 _GENERATED = b"\xffTCG"  # a restricted key signs nothing from outside that starts so
 _CERTIFY, _QUOTE = u16(0x8017), u16(0x8018)
-_IN_TPM = 0x32  # fixedTPM, fixedParent, sensitiveDataOrigin
-_RESTRICTED, _DECRYPT, _SIGN = 0x10000, 0x20000, 0x40000
+_IN_TPM = FIXED | MADE_INSIDE
 _AES_BLOCK_BYTES = 16
 
 
@@ -26,14 +36,16 @@ class Tpm2Formats:
     max_plaintext_bytes = 190
 
     def aik(self, public: bytes) -> rsa.RSAPublicKey:
-        return _key("AIK", public, _RESTRICTED | _SIGN, "RSASSA")
+        return _key("AIK", public, RESTRICTED | SIGN, "RSASSA")
 
     def challenge(self, ek: rsa.RSAPublicKey, aik_public: bytes, secret: bytes) -> Challenge:
         """Do what TPM2_MakeCredential does, for an EK of the default template."""
-        seed, name = os.urandom(32), _name(aik_public)
+        seed, name = os.urandom(32), name_of(aik_public)
         hidden = _aes_cfb(_kdfa(seed, b"STORAGE", name, 16), sized(secret))
         integrity = hmac.digest(_kdfa(seed, b"INTEGRITY", b"", 32), hidden + name, "sha256")
-        return Challenge(ek.encrypt(seed, _oaep(b"IDENTITY\0")), sized(integrity) + hidden)
+        return Challenge(
+            ek.encrypt(seed, public_rsa.tpm2_oaep(b"IDENTITY\0")), sized(integrity) + hidden
+        )
 
     def quoted(self, quote: Quote) -> tuple[bytes, bool]:
         """Return a quote's nonce, and whether it covers exactly the values that came with it."""
@@ -53,11 +65,11 @@ class Tpm2Formats:
             name = fields.sized(2)
             fields.sized(2)  # qualifiedName
             fields.end()
-        _key("key", public, _DECRYPT, "OAEP")
-        return nonce, name == _name(public)
+        _key("key", public, DECRYPT, "OAEP")
+        return nonce, name == name_of(public)
 
     def encrypt(self, public: bytes, plaintext: bytes) -> bytes:
-        return _key("key", public, _DECRYPT, "OAEP").encrypt(plaintext, _oaep(None))
+        return _key("key", public, DECRYPT, "OAEP").encrypt(plaintext, public_rsa.tpm2_oaep(None))
 
 
 def _key(what: str, public: bytes, use: int, scheme: str) -> rsa.RSAPublicKey:
@@ -68,8 +80,8 @@ def _key(what: str, public: bytes, use: int, scheme: str) -> rsa.RSAPublicKey:
         attributes = fields.number(4)
         if attributes & _IN_TPM != _IN_TPM:
             raise Refused(f"the {what} can leave its TPM")
-        if attributes & (_RESTRICTED | _DECRYPT | _SIGN) != use:
-            kind = "restricted signing" if use & _SIGN else "plain decryption"
+        if attributes & (RESTRICTED | DECRYPT | SIGN) != use:
+            kind = "restricted signing" if use & SIGN else "plain decryption"
             raise Refused(f"the {what} is not a {kind} key")
         fields.sized(2)  # authPolicy
         parameters = NULL + algorithm(scheme) + SHA256 + u16(2048) + u32(0)
@@ -90,10 +102,6 @@ def _attest(attested: bytes, kind: bytes) -> tuple[bytes, Fields]:
     return nonce, fields
 
 
-def _name(public: bytes) -> bytes:
-    return SHA256 + hashlib.sha256(public).digest()
-
-
 def _kdfa(seed: bytes, label: bytes, context: bytes, size: int) -> bytes:
     """KDFa with SHA-256, for keys that one round gives."""
     return hmac.digest(seed, u32(1) + label + b"\0" + context + u32(8 * size), "sha256")[:size]
@@ -107,7 +115,3 @@ def _aes_cfb(key: bytes, plaintext: bytes) -> bytes:
         block = bytes(a ^ b for a, b in zip(aes.update(block), plaintext[start:], strict=False))
         hidden += block
     return hidden
-
-
-def _oaep(label: bytes | None) -> padding.OAEP:
-    return padding.OAEP(padding.MGF1(hashes.SHA256()), hashes.SHA256(), label)

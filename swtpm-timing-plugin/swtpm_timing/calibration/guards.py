@@ -144,7 +144,6 @@ _HARMLESS_12 = frozenset(
         *("CHANGE_AUTH", "AUTHORIZE_MIGRATION_KEY", "CREATE_MIGRATION_BLOB"),
     )
 )
-_TAG_NO_SESSIONS = 0xC1
 _SESSION_SIZE = 45
 WRONG_SECRET = (0x01, 0x1D, 0x803)  # TPM_AUTHFAIL, TPM_AUTH2FAIL, TPM_DEFEND_LOCK_RUNNING
 
@@ -193,6 +192,6 @@ class Guard12(Guard):
 
 
 def _sessions(request: bytes) -> list[int]:
-    count = int.from_bytes(request[:2]) - _TAG_NO_SESSIONS
+    count = int.from_bytes(request[:2]) - tpm12.TAG_NO_SESSIONS
     starts = [len(request) - _SESSION_SIZE * place for place in (1, 2) if place <= count]
     return [int.from_bytes(request[start : start + 4]) for start in starts]

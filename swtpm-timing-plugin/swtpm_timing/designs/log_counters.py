@@ -9,13 +9,10 @@ from dataclasses import dataclass, field
 
 from swtpm_timing.designs.counters import Reading
 from swtpm_timing.errors import Refused
-from swtpm_timing.extension.keys import rsa_verifies
-from swtpm_timing.tpm import transport
+from swtpm_timing.tpm import public_rsa, transport
 from swtpm_timing.tpm.connection import Connection
 from swtpm_timing.tpm.tpm12 import WELL_KNOWN_SECRET, KeyBlob, Ordinal, Tpm12, sized
 from swtpm_timing.tpm.wire import u16, u32
-
-CREATE_COUNTER, INCREMENT_COUNTER, READ_COUNTER = 0xDC, 0xDD, 0xDE
 
 # A key that cannot migrate and needs no authorisation. libtpms lets no identity key sign a session.
 # Its scheme, TPM_SS_RSASSAPKCS1v15_INFO, keeps TPM_Sign from forging a session's signature.
@@ -64,7 +61,7 @@ class LogVerifier:
     _checked: set[Entry] = field(default_factory=set, init=False)
 
     def read(self, counter: int, nonce: bytes, certificate: LogCertificate) -> Reading:
-        now = self._check_fresh(READ_COUNTER, counter, nonce, certificate.latest)
+        now = self._check_fresh(Ordinal.READ_COUNTER, counter, nonce, certificate.latest)
         history = certificate.history
         if not history or history[0].counter != counter:
             raise Refused("the log does not begin with this counter's increment")
@@ -76,12 +73,12 @@ class LogVerifier:
         if any(entry.counter == counter for entry in history[1:]):
             raise Refused("the counter was incremented again later in the log")
         for entry in set(history) - self._checked:
-            self._check(INCREMENT_COUNTER, entry)
+            self._check(Ordinal.INCREMENT_COUNTER, entry)
             self._checked.add(entry)
         return Reading(first, now + 1)
 
     def increment(self, counter: int, nonce: bytes, certificate: LogCertificate) -> int:
-        return self._check_fresh(INCREMENT_COUNTER, counter, nonce, certificate.latest)
+        return self._check_fresh(Ordinal.INCREMENT_COUNTER, counter, nonce, certificate.latest)
 
     def _check_fresh(self, ordinal: int, counter: int, nonce: bytes, entry: Entry) -> int:
         if (entry.counter, entry.nonce) != (counter, nonce):
@@ -92,7 +89,7 @@ class LogVerifier:
     def _check(self, ordinal: int, entry: Entry) -> None:
         anti_replay = _anti_replay(entry.counter, entry.nonce)
         message = entry.log.signed_message(ordinal, u32(self.physical_id), anti_replay)
-        if not rsa_verifies(self.modulus, message, entry.log.signature):
+        if not public_rsa.tpm12_verifies(self.modulus, message, entry.log.signature):
             raise Refused("the TPM did not sign this certificate")
 
 
@@ -111,7 +108,7 @@ class LogSetup:
         reply = tpm.call(Ordinal.CREATE_WRAP_KEY, request, [tpm.srk.handle], [session])
         session = tpm.osap()
         request = session.hide(WELL_KNOWN_SECRET) + b"VIRT"
-        physical_id = tpm.call(CREATE_COUNTER, request, sessions=[session]).number(4)
+        physical_id = tpm.call(Ordinal.CREATE_COUNTER, request, sessions=[session]).number(4)
         return cls(KeyBlob.parse(reply.rest), physical_id)
 
 
@@ -128,16 +125,16 @@ class LogCounters:
 
     def read(self, counter: int, nonce: bytes) -> LogCertificate:
         history = tuple(self.log[self.places.get(counter, len(self.log)) :])
-        return LogCertificate(self._run(READ_COUNTER, counter, nonce), history)
+        return LogCertificate(self._run(Ordinal.READ_COUNTER, counter, nonce), history)
 
     def increment(self, counter: int, nonce: bytes) -> LogCertificate:
-        entry = self._run(INCREMENT_COUNTER, counter, nonce)
+        entry = self._run(Ordinal.INCREMENT_COUNTER, counter, nonce)
         self.places[counter] = len(self.log)
         self.log.append(entry)
         return LogCertificate(entry)
 
     def _run(self, ordinal: int, counter: int, nonce: bytes) -> Entry:
-        authorization = self.tpm.oiap() if ordinal == INCREMENT_COUNTER else None
+        authorization = self.tpm.oiap() if ordinal == Ordinal.INCREMENT_COUNTER else None
         log = transport.run_logged(
             self.tpm,
             ordinal,

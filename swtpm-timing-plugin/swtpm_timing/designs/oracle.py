@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from swtpm_timing.errors import Refused
-from swtpm_timing.extension.keys import rsa_verifies
+from swtpm_timing.tpm import public_rsa
 from swtpm_timing.tpm.connection import Connection
 from swtpm_timing.tpm.tpm12 import KeyBlob, Tpm12, Usage, key_parameters, sized
 from swtpm_timing.tpm.wire import Reader, u32
@@ -83,7 +83,9 @@ class Party:
         self, key: SharedKey, members: Sequence[Member], nonce: bytes, migration: bytes
     ) -> int:
         """Step 2: check the certificate, and return the handle of the key in this TPM."""
-        if not rsa_verifies(members[0].identity, b"CERT" + key.public + nonce, key.certificate):
+        if not public_rsa.tpm12_verifies(
+            members[0].identity, b"CERT" + key.public + nonce, key.certificate
+        ):
             raise Refused("the source's TPM did not certify this key")
         if not key.public.startswith(hashlib.sha1(destinations(members)).digest()):
             raise Refused("the key can migrate to other TPMs than those agreed on")

@@ -12,17 +12,26 @@ from swtpm_timing.errors import Refused
 from swtpm_timing.extension.keys import verifies
 from swtpm_timing.tpm import tpm2_templates as templates
 from swtpm_timing.tpm.connection import Connection
-from swtpm_timing.tpm.tpm2 import EMPTY, NULL_HIERARCHY, TAG_SESSIONS, Blob, Code, Tpm2, sized
-from swtpm_timing.tpm.tpm2_templates import NULL, SHA256, algorithm
+from swtpm_timing.tpm.tpm2 import (
+    EMPTY,
+    NULL_HIERARCHY,
+    POLICY_SESSION,
+    TAG_SESSIONS,
+    Blob,
+    Code,
+    Tpm2,
+    sized,
+)
+from swtpm_timing.tpm.tpm2_templates import NULL, SHA256, algorithm, name_of
 from swtpm_timing.tpm.wire import Reader, call, u8, u32
 
 MAX_MEMBERS = 8
 
-_DUPLICATE, _IMPORT, _POLICY_OR, _POLICY_DUPLICATION_SELECT = 0x14B, 0x156, 0x171, 0x188
-_POLICY_SESSION = 1
 _CERTIFY_INFO = bytes.fromhex("ff5443478017")  # TPM_GENERATED_VALUE, TPM_ST_ATTEST_CERTIFY
-# sensitiveDataOrigin, userWithAuth, noDA and sign; the identity key is fixed and restricted too.
-_SHARED_ATTRIBUTES, _IDENTITY_ATTRIBUTES = 0x40460, 0x50472
+_SHARED_ATTRIBUTES = (
+    templates.MADE_INSIDE | templates.USER_WITH_AUTH | templates.NO_DA | templates.SIGN
+)
+_IDENTITY_ATTRIBUTES = _SHARED_ATTRIBUTES | templates.FIXED | templates.RESTRICTED
 _IDENTITY = (
     algorithm("ECC")
     + SHA256
@@ -52,17 +61,13 @@ class SharedKey:
     signature: bytes
 
 
-def name_of(public: bytes) -> bytes:
-    return SHA256 + hashlib.sha256(public).digest()
-
-
 def _branches(members: Sequence[Member]) -> list[bytes]:
-    start = bytes(32) + u32(_POLICY_DUPLICATION_SELECT)
+    start = bytes(32) + u32(Code.PolicyDuplicationSelect)
     return [hashlib.sha256(start + name_of(one.storage) + u8(0)).digest() for one in members]
 
 
 def _template_head(members: Sequence[Member]) -> bytes:
-    policy = hashlib.sha256(bytes(32) + u32(_POLICY_OR) + b"".join(_branches(members))).digest()
+    policy = hashlib.sha256(bytes(32) + u32(Code.PolicyOR) + b"".join(_branches(members))).digest()
     head = algorithm("KEYEDHASH") + SHA256 + u32(_SHARED_ATTRIBUTES) + sized(policy)
     return head + algorithm("HMAC") + SHA256
 
@@ -92,7 +97,7 @@ class Party:
 
     def export(self, key: SharedKey, members: Sequence[Member], to: Member) -> bytes:
         tpm, branches = self.tpm, _branches(members)
-        start = sized(os.urandom(16)) + EMPTY + u8(_POLICY_SESSION) + NULL + SHA256
+        start = sized(os.urandom(16)) + EMPTY + u8(POLICY_SESSION) + NULL + SHA256
         external = EMPTY + sized(to.storage) + u32(NULL_HIERARCHY)
         with (
             tpm.flushing(tpm.call(Code.LoadExternal, external).number(4)) as parent,
@@ -101,12 +106,12 @@ class Party:
             ) as session,
         ):
             names = sized(name_of(key.public)) + sized(name_of(to.storage)) + u8(0)
-            tpm.call(_POLICY_DUPLICATION_SELECT, names, handles=[session])
+            tpm.call(Code.PolicyDuplicationSelect, names, handles=[session])
             choices = u32(len(branches)) + b"".join(map(sized, branches))
-            tpm.call(_POLICY_OR, choices, handles=[session])
+            tpm.call(Code.PolicyOR, choices, handles=[session])
             authorization = u32(session) + EMPTY + u8(1) + EMPTY
             body = u32(key.handle) + u32(parent) + u32(len(authorization)) + authorization
-            reply = call(tpm.connection, TAG_SESSIONS, _DUPLICATE, body + EMPTY + NULL)
+            reply = call(tpm.connection, TAG_SESSIONS, Code.Duplicate, body + EMPTY + NULL)
         return reply.sized(4)[len(EMPTY) :]  # the duplicate, and its encrypted seed
 
     def install(
@@ -116,7 +121,7 @@ class Party:
         if not key.public.startswith(_template_head(members)):
             raise Refused("the key can migrate to other TPMs than those agreed on")
         request = EMPTY + sized(key.public) + migration + NULL
-        private = self.tpm.call(_IMPORT, request, authorized=[self.parent]).sized(2)
+        private = self.tpm.call(Code.Import, request, authorized=[self.parent]).sized(2)
         return self.tpm.load(self.parent, Blob(private, key.public))
 
     def query(self, handle: int, data: bytes) -> bytes:

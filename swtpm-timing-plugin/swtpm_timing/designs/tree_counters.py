@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from swtpm_timing.designs.counters import Reading
 from swtpm_timing.errors import Refused
-from swtpm_timing.extension.keys import rsa_verifies
+from swtpm_timing.tpm import public_rsa
 from swtpm_timing.tpm.connection import Connection
 from swtpm_timing.tpm.tpm12 import Tpm12
 from swtpm_timing.tpm.wire import u8, u32
@@ -40,7 +40,7 @@ class TreeVerifier:
 
     def _check(self, mode: int, counter: int, nonce: bytes, certificate: TreeCertificate) -> int:
         statement = b"TREE" + u8(mode) + u8(self.depth) + u32(counter) + u32(certificate.value)
-        if not rsa_verifies(self.modulus, statement + nonce, certificate.signature):
+        if not public_rsa.tpm12_verifies(self.modulus, statement + nonce, certificate.signature):
             raise Refused("the TPM did not sign this certificate")
         return certificate.value
 

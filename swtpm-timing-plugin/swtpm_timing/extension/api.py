@@ -8,13 +8,14 @@ from swtpm_timing.errors import InputError
 from swtpm_timing.extension.blocks import Blocks
 from swtpm_timing.extension.refusals import Reason, Refusal
 from swtpm_timing.pricing import COMMANDS
+from swtpm_timing.tpm import tpm2, tpm12
 from swtpm_timing.tpm.connection import HEADER_SIZE, code_of
 from swtpm_timing.tpm.wire import Reader, frame
 
 State = dict[str, bytes]
 
-REQUEST_TAGS = {"1.2": 0x00C1, "2.0": 0x8001}
-RESPONSE_TAGS = {"1.2": 0x00C4, "2.0": 0x8001}
+REQUEST_TAGS = {"1.2": tpm12.TAG_NO_SESSIONS, "2.0": tpm2.TAG_NO_SESSIONS}
+RESPONSE_TAGS = {"1.2": tpm12.TAG_REPLY, "2.0": tpm2.TAG_NO_SESSIONS}
 
 
 class Request(Reader):

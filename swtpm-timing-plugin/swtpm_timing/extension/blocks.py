@@ -15,6 +15,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from swtpm_timing.extension import keys
 from swtpm_timing.extension.keys import RsaKey, Scheme, SigningKey
 from swtpm_timing.extension.refusals import Reason, Refusal
+from swtpm_timing.tpm import public_rsa
 
 Hash = Literal["sha1", "sha256", "sha384", "sha512"]
 
@@ -72,7 +73,7 @@ class Blocks:
         """Encrypt with TPM 1.2's OAEP; refuse with VALUE if that is no key, or too small a one."""
         self._count_oaep("encrypt", modulus)
         try:
-            return keys.rsa_public(modulus).encrypt(data, keys.OAEP)
+            return public_rsa.tpm12_encrypt(modulus, data)
         except ValueError:
             raise Refusal(Reason.VALUE) from None
 
@@ -81,7 +82,7 @@ class Blocks:
         private = keys.rsa_private(key)
         self._count_oaep("decrypt", key.modulus)
         try:
-            return private.decrypt(data, keys.OAEP)
+            return private.decrypt(data, public_rsa.TPM12_OAEP)
         except ValueError:
             raise Refusal(Reason.INTEGRITY) from None
 
@@ -94,7 +95,7 @@ class Blocks:
     def rsa_verify(self, modulus: bytes, message: bytes, signature: bytes) -> bool:
         self._count_hash("sha1", len(message))
         self._count_rsa("verify", 8 * len(modulus))
-        return keys.rsa_verifies(modulus, message, signature)
+        return public_rsa.tpm12_verifies(modulus, message, signature)
 
     def generate(self, scheme: Scheme) -> SigningKey:
         """Make a key for ECDSA with P-256 and SHA-256, for Ed25519, or for ML-DSA-44."""

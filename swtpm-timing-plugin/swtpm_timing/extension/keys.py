@@ -8,17 +8,16 @@ from typing import TYPE_CHECKING, Literal
 import cryptography
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec, ed25519, padding, rsa, utils
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa, utils
+
+from swtpm_timing.errors import Error
+from swtpm_timing.tpm.public_rsa import EXPONENT
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric import mldsa
 
-from swtpm_timing.errors import Error
-
 Scheme = Literal["p256", "ed25519", "mldsa44"]
 
-EXPONENT = 65537
-OAEP = padding.OAEP(padding.MGF1(hashes.SHA1()), hashes.SHA1(), b"TCPA")
 
 _ECDSA = ec.ECDSA(hashes.SHA256())
 _SECRET_SIZE = 32
@@ -55,10 +54,6 @@ def new_rsa(bits: int) -> RsaKey:
     return RsaKey(numbers.public_numbers.n.to_bytes(bits // 8), numbers.p.to_bytes(bits // 16))
 
 
-def rsa_public(modulus: bytes) -> rsa.RSAPublicKey:
-    return rsa.RSAPublicNumbers(EXPONENT, int.from_bytes(modulus)).public_key()
-
-
 @functools.lru_cache(maxsize=16)
 def rsa_private(key: RsaKey) -> rsa.RSAPrivateKey:
     n, p = int.from_bytes(key.modulus), int.from_bytes(key.prime)
@@ -73,14 +68,6 @@ def rsa_private(key: RsaKey) -> rsa.RSAPrivateKey:
         return numbers.private_key()
     # Testing the primes again would take the host longer than a chip takes to sign.
     return numbers.private_key(unsafe_skip_rsa_key_validation=True)
-
-
-def rsa_verifies(modulus: bytes, message: bytes, signature: bytes) -> bool:
-    try:
-        rsa_public(modulus).verify(signature, message, padding.PKCS1v15(), hashes.SHA1())
-    except (InvalidSignature, ValueError):
-        return False
-    return True
 
 
 def mldsa_keys() -> "tuple[type[mldsa.MLDSA44PrivateKey], type[mldsa.MLDSA44PublicKey]]":

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from swtpm_timing.errors import Error
 from swtpm_timing.tpm.connection import Connection, code_of
 from swtpm_timing.tpm.tpm2 import CAPABILITY_PROPERTIES, TAG_NO_SESSIONS, Code, Tpm2
-from swtpm_timing.tpm.tpm12 import CAPABILITY_VERSION, Tpm12
+from swtpm_timing.tpm.tpm12 import CAPABILITY_VERSION, TAG_REPLY, Tpm12
 from swtpm_timing.tpm.wire import frame, u16, u32
 
 PROPERTIES = {
@@ -30,7 +30,6 @@ _VENDORS = {
     "STM": "STMicroelectronics",
     "WEC": "Winbond",
 }
-_TPM12_REPLY_TAG = 0xC4
 _NOT_STARTED = 0x100
 
 
@@ -71,7 +70,7 @@ def identify(connection: Connection) -> Chip:
     first = PROPERTIES["MANUFACTURER"]
     question = u32(CAPABILITY_PROPERTIES) + u32(first) + u32(1)
     answer = connection.transmit(frame(TAG_NO_SESSIONS, Code.GetCapability, question))
-    if answer.startswith(u16(_TPM12_REPLY_TAG)):
+    if answer.startswith(u16(TAG_REPLY)):
         reply = Tpm12(connection).capability(CAPABILITY_VERSION)
         reply.take(2)
         firmware = ".".join(map(str, reply.take(4)))

@@ -11,9 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.asymmetric import padding, rsa
-
+from swtpm_timing.tpm import public_rsa
 from swtpm_timing.tpm.connection import Connection
 from swtpm_timing.tpm.wire import Reader, call, u8, u16, u32
 
@@ -21,10 +19,11 @@ WELL_KNOWN_SECRET = bytes(20)
 ALL_PCRS = u16(3) + b"\xff\xff\xff"
 RESOURCE_KEY, RESOURCE_SESSION = 1, 2
 CAPABILITY_VERSION = 0x1A
+TAG_NO_SESSIONS = 0xC1  # each session adds 1
+TAG_REPLY = 0xC4
+REPLY_SESSION_SIZE = 41
+STRUCTURE_VERSION = bytes([1, 1, 0, 0])
 
-_TAG_NO_SESSIONS = 0xC1
-_REPLY_SESSION_SIZE = 41
-_VERSION = bytes([1, 1, 0, 0])
 _ENTITY_KEY, _ENTITY_OWNER, _ENTITY_KEY_BLOB = 1, 2, 5
 _OWNER_HANDLE, _SRK_HANDLE = 0x40000001, 0x40000000
 _PROTOCOL_CHANGE_AUTH, _PROTOCOL_OWNER = 4, 5
@@ -43,17 +42,30 @@ class Ordinal(IntEnum):
     UNSEAL = 0x18
     UNBIND = 0x1E
     CREATE_WRAP_KEY = 0x1F
+    LOAD_KEY = 0x20
+    GET_PUB_KEY = 0x21
+    EVICT_KEY = 0x22
     CREATE_MIGRATION_BLOB = 0x28
     AUTHORIZE_MIGRATION_KEY = 0x2B
     SIGN = 0x3C
+    QUOTE_2 = 0x3E
     LOAD_KEY_2 = 0x41
     GET_RANDOM = 0x46
     GET_CAPABILITY = 0x65
     CREATE_ENDORSEMENT_KEY_PAIR = 0x78
+    MAKE_IDENTITY = 0x79
+    ACTIVATE_IDENTITY = 0x7A
+    READ_PUBEK = 0x7C
     SHA1_START = 0xA0
     SHA1_UPDATE = 0xA1
     SHA1_COMPLETE = 0xA2
     FLUSH_SPECIFIC = 0xBA
+    CREATE_COUNTER = 0xDC
+    INCREMENT_COUNTER = 0xDD
+    READ_COUNTER = 0xDE
+    ESTABLISH_TRANSPORT = 0xE6
+    EXECUTE_TRANSPORT = 0xE7
+    RELEASE_TRANSPORT_SIGNED = 0xE8
 
 
 class Usage(IntEnum):
@@ -95,7 +107,7 @@ class KeyBlob:
 
     def bind(self, data: bytes) -> bytes:
         """Encrypt data so that TPM_UnBind gives it back."""
-        return oaep_encrypt(self.modulus, _VERSION + u8(2) + data)
+        return public_rsa.tpm12_encrypt(self.modulus, STRUCTURE_VERSION + u8(2) + data)
 
 
 @dataclass(frozen=True)
@@ -122,11 +134,6 @@ def sized(data: bytes) -> bytes:
     return u32(len(data)) + data
 
 
-def oaep_encrypt(modulus: bytes, data: bytes) -> bytes:
-    key = rsa.RSAPublicNumbers(65537, int.from_bytes(modulus)).public_key()
-    return key.encrypt(data, padding.OAEP(padding.MGF1(hashes.SHA1()), hashes.SHA1(), b"TCPA"))
-
-
 def key_parameters(usage: Usage, bits: int) -> bytes:
     signs = usage in (Usage.SIGNING, Usage.IDENTITY)
     schemes = u16(1) + u16(2) if signs else u16(3) + u16(1)  # PKCS #1 with SHA-1, or OAEP
@@ -135,7 +142,7 @@ def key_parameters(usage: Usage, bits: int) -> bytes:
 
 def key_template(usage: Usage, bits: int = 2048, migratable: bool = False) -> bytes:
     """Return a TPM_KEY that asks for a key which always needs authorisation."""
-    head = _VERSION + u16(usage) + u32(2 if migratable else 0) + u8(1)
+    head = STRUCTURE_VERSION + u16(usage) + u32(2 if migratable else 0) + u8(1)
     return head + key_parameters(usage, bits) + 3 * sized(b"")
 
 
@@ -163,8 +170,8 @@ class Tpm12:
         digest = hashlib.sha1(u32(ordinal) + parameters).digest()
         trailer = b"".join(session.authorize(digest) for session in sessions)
         body = b"".join(map(u32, handles)) + parameters + trailer
-        reply = call(self.connection, _TAG_NO_SESSIONS + len(sessions), ordinal, body)
-        return Reader(reply.take(len(reply.rest) - _REPLY_SESSION_SIZE * len(sessions)))
+        reply = call(self.connection, TAG_NO_SESSIONS + len(sessions), ordinal, body)
+        return Reader(reply.take(len(reply.rest) - REPLY_SESSION_SIZE * len(sessions)))
 
     def oiap(self, secret: bytes = WELL_KNOWN_SECRET) -> Session:
         reply = self.call(Ordinal.OIAP)
@@ -191,7 +198,7 @@ class Tpm12:
     def take_ownership(self, endorsement_modulus: bytes) -> None:
         parameters = u16(_PROTOCOL_OWNER)
         for secret in (self.owner_secret, self.srk.secret):
-            parameters += sized(oaep_encrypt(endorsement_modulus, secret))
+            parameters += sized(public_rsa.tpm12_encrypt(endorsement_modulus, secret))
         parameters += key_template(Usage.STORAGE)
         self.call(Ordinal.TAKE_OWNERSHIP, parameters, sessions=[self.oiap(self.owner_secret)])
 

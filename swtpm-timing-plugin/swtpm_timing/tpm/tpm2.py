@@ -17,6 +17,7 @@ TAG_NO_SESSIONS, TAG_SESSIONS = 0x8001, 0x8002
 EMPTY = u16(0)
 EMPTY_PASSWORD = u32(0x40000009) + EMPTY + u8(1) + EMPTY
 
+HMAC_SESSION, POLICY_SESSION = 0, 1
 CAPABILITY_HANDLES, CAPABILITY_PROPERTIES = 1, 6
 
 _TRY_AGAIN = (0x908, 0x90A, 0x922)  # TPM_RC_YIELDED, TPM_RC_TESTING, TPM_RC_RETRY
@@ -34,11 +35,13 @@ class Code(IntEnum):
     PCR_Event = 0x13C
     SequenceComplete = 0x13E
     Certify = 0x148
+    Duplicate = 0x14B
     NV_Read = 0x14E
     PolicySecret = 0x151
     Create = 0x153
     ECDH_ZGen = 0x154
     HMAC = 0x155
+    Import = 0x156
     Load = 0x157
     Quote = 0x158
     RSA_Decrypt = 0x159
@@ -55,6 +58,7 @@ class Code(IntEnum):
     NV_ReadPublic = 0x169
     PolicyAuthValue = 0x16B
     PolicyCommandCode = 0x16C
+    PolicyOR = 0x171
     ReadPublic = 0x173
     RSA_Encrypt = 0x174
     StartAuthSession = 0x176
@@ -68,6 +72,7 @@ class Code(IntEnum):
     ReadClock = 0x181
     PCR_Extend = 0x182
     HashSequenceStart = 0x186
+    PolicyDuplicationSelect = 0x188
     PolicyGetDigest = 0x189
     TestParms = 0x18A
     Commit = 0x18B

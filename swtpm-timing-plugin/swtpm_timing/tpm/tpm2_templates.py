@@ -3,6 +3,7 @@
 Every template has noDA: no use of such a key counts towards the TPM's lockout.
 """
 
+import hashlib
 from collections.abc import Mapping
 
 from swtpm_timing.errors import Error
@@ -57,8 +58,8 @@ CURVES = {
 }
 
 NO_DA = 0x400
-_FIXED, _MADE_INSIDE, _USER_WITH_AUTH = 0x12, 0x20, 0x40
-_RESTRICTED, _DECRYPT, _SIGN = 0x10000, 0x20000, 0x40000
+FIXED, MADE_INSIDE, USER_WITH_AUTH = 0x12, 0x20, 0x40
+RESTRICTED, DECRYPT, SIGN = 0x10000, 0x20000, 0x40000
 
 
 class UnknownAlgorithmError(Error):
@@ -89,6 +90,10 @@ NULL, SHA256 = algorithm("NULL"), algorithm("SHA256")
 AES_128_CFB = algorithm("AES") + u16(128) + algorithm("CFB")
 
 
+def name_of(public: bytes) -> bytes:
+    return SHA256 + hashlib.sha256(public).digest()
+
+
 def signing_scheme(name: str, counter: bytes = EMPTY) -> bytes:
     return algorithm(name) + SHA256 + (counter if name == "ECDAA" else b"")
 
@@ -97,33 +102,31 @@ def ordinary(key: str, scheme: str = "NULL", mode: str = "NULL") -> bytes:
     """Return an unrestricted key that serves any scheme, but for ECDAA, which needs its own."""
     family, _, size = key.partition("-")
     if family == "HMAC":
-        return (
-            _head("KEYEDHASH", _MADE_INSIDE | _SIGN) + algorithm("HMAC") + algorithm(size) + EMPTY
-        )
+        return _head("KEYEDHASH", MADE_INSIDE | SIGN) + algorithm("HMAC") + algorithm(size) + EMPTY
     if family not in ("RSA", "ECC"):
         cipher = algorithm(family) + _bits(size) + algorithm(mode)
-        return _head("SYMCIPHER", _MADE_INSIDE | _SIGN | _DECRYPT) + cipher + EMPTY
+        return _head("SYMCIPHER", MADE_INSIDE | SIGN | DECRYPT) + cipher + EMPTY
     if scheme == "ECDAA":
-        return _asymmetric(key, _SIGN, NULL + signing_scheme(scheme))
-    return _asymmetric(key, _SIGN | _DECRYPT, NULL + NULL)
+        return _asymmetric(key, SIGN, NULL + signing_scheme(scheme))
+    return _asymmetric(key, SIGN | DECRYPT, NULL + NULL)
 
 
 def storage(key: str, unique: bytes = b"") -> bytes:
     """Return a parent. As a primary key, it is another key for each `unique`."""
-    return _asymmetric(key, _FIXED | _RESTRICTED | _DECRYPT, AES_128_CFB + NULL, unique)
+    return _asymmetric(key, FIXED | RESTRICTED | DECRYPT, AES_128_CFB + NULL, unique)
 
 
 def sealed_data() -> bytes:
-    return _head("KEYEDHASH", _FIXED) + NULL + EMPTY
+    return _head("KEYEDHASH", FIXED) + NULL + EMPTY
 
 
 def _head(kind: str, attributes: int) -> bytes:
-    return algorithm(kind) + SHA256 + u32(attributes | _USER_WITH_AUTH | NO_DA) + EMPTY
+    return algorithm(kind) + SHA256 + u32(attributes | USER_WITH_AUTH | NO_DA) + EMPTY
 
 
 def _asymmetric(key: str, attributes: int, schemes: bytes, unique: bytes = b"") -> bytes:
     family, _, size = key.partition("-")
-    head = _head(family, attributes | _MADE_INSIDE) + schemes
+    head = _head(family, attributes | MADE_INSIDE) + schemes
     if family == "RSA":
         return head + _bits(size) + u32(0) + sized(unique)
     return head + curve(key) + NULL + sized(unique) + EMPTY

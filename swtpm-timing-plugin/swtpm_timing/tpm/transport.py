@@ -5,15 +5,21 @@ import os
 from dataclasses import astuple, dataclass
 
 from swtpm_timing.tpm.connection import HEADER_SIZE, code_of
-from swtpm_timing.tpm.tpm12 import Session, Tpm12, sized
+from swtpm_timing.tpm.tpm12 import (
+    REPLY_SESSION_SIZE,
+    TAG_NO_SESSIONS,
+    Ordinal,
+    Session,
+    Tpm12,
+    sized,
+)
 from swtpm_timing.tpm.wire import TpmError, call, frame, u16, u32
 
-_ESTABLISH, _EXECUTE, _RELEASE_SIGNED = 0xE6, 0xE7, 0xE8
-_TAG_NO_SESSIONS, _TAG_ONE_SESSION = 0xC1, 0xC2
+_TAG_ONE_SESSION = TAG_NO_SESSIONS + 1
 _KH_TRANSPORT = 0x40000003  # in place of a key: the session's secret is sent as it is
 _LOGGED_AND_EXCLUSIVE = u16(0x1E) + u32(2 | 4) + u32(7) + u16(1)  # TPM_TRANSPORT_PUBLIC
 _TAG_SIGN_INFO, _TAG_LOG_IN, _TAG_LOG_OUT = 0x05, 0x10, 0x11
-_LOCALITY_SIZE, _TICKS_SIZE, _NONCE_SIZE, _REPLY_SESSION_SIZE = 4, 32, 20, 41
+_LOCALITY_SIZE, _TICKS_SIZE, _NONCE_SIZE = 4, 32, 20
 
 
 @dataclass(frozen=True)
@@ -37,11 +43,15 @@ class Log:
         later_ticks = ticks[:2] + self.executed[:8] + ticks[10:]
         digest = bytes(20)
         for entry in (
-            _log_in(u32(_ESTABLISH) + _LOGGED_AND_EXCLUSIVE + sized(self.secret)),
-            _log_out(ticks, u32(0) + u32(_ESTABLISH) + self.opened, locality),
+            _log_in(u32(Ordinal.ESTABLISH_TRANSPORT) + _LOGGED_AND_EXCLUSIVE + sized(self.secret)),
+            _log_out(ticks, u32(0) + u32(Ordinal.ESTABLISH_TRANSPORT) + self.opened, locality),
             _log_in(u32(ordinal) + parameters),
             _log_out(later_ticks, u32(0) + u32(ordinal) + self.output, self.executed[8:]),
-            _log_out(self.closed[4:], u32(_RELEASE_SIGNED) + anti_replay, self.closed[:4]),
+            _log_out(
+                self.closed[4:],
+                u32(Ordinal.RELEASE_TRANSPORT_SIGNED) + anti_replay,
+                self.closed[:4],
+            ),
         ):
             digest = _sha1(digest + entry)
         return u16(_TAG_SIGN_INFO) + b"TRAN" + anti_replay + sized(digest)
@@ -57,22 +67,26 @@ def run_logged(
 ) -> Log:
     """Run a command that has no handles, and have a key that needs no authorisation sign for it."""
     secret = os.urandom(20)
-    reply = tpm.call(_ESTABLISH, _LOGGED_AND_EXCLUSIVE + sized(secret), [_KH_TRANSPORT])
+    reply = tpm.call(
+        Ordinal.ESTABLISH_TRANSPORT, _LOGGED_AND_EXCLUSIVE + sized(secret), [_KH_TRANSPORT]
+    )
     handle, opened = reply.number(4), reply.rest
 
     inner_digest = _sha1(u32(ordinal) + parameters)
     trailer = authorization.authorize(inner_digest) if authorization else b""
-    inner = frame(_TAG_ONE_SESSION if trailer else _TAG_NO_SESSIONS, ordinal, parameters + trailer)
+    inner = frame(_TAG_ONE_SESSION if trailer else TAG_NO_SESSIONS, ordinal, parameters + trailer)
     session = Session(handle, opened[-_NONCE_SIZE:], secret, os.urandom(_NONCE_SIZE))
-    proof = session.authorize(_sha1(u32(_EXECUTE) + u32(len(inner)) + inner_digest), keep=True)
-    reply = call(tpm.connection, _TAG_ONE_SESSION, _EXECUTE, sized(inner) + proof)
+    proof = session.authorize(
+        _sha1(u32(Ordinal.EXECUTE_TRANSPORT) + u32(len(inner)) + inner_digest), keep=True
+    )
+    reply = call(tpm.connection, _TAG_ONE_SESSION, Ordinal.EXECUTE_TRANSPORT, sized(inner) + proof)
     executed, response = reply.take(8 + _LOCALITY_SIZE), reply.sized(4)
     if code_of(response):
         raise TpmError(ordinal, code_of(response))
-    output = response[HEADER_SIZE : -_REPLY_SESSION_SIZE if trailer else None]
+    output = response[HEADER_SIZE : -REPLY_SESSION_SIZE if trailer else None]
 
     session = Session(handle, reply.take(_NONCE_SIZE), secret, os.urandom(_NONCE_SIZE))
-    reply = tpm.call(_RELEASE_SIGNED, anti_replay, [signing_key], [session])
+    reply = tpm.call(Ordinal.RELEASE_TRANSPORT_SIGNED, anti_replay, [signing_key], [session])
     closed = reply.take(_LOCALITY_SIZE + _TICKS_SIZE)
     return Log(secret, opened, executed, output, closed, reply.sized(4))
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from swtpm_timing import profiles
 from swtpm_timing.pricing import Work
-from swtpm_timing.tpm import swtpm
+from swtpm_timing.tpm import public_rsa, swtpm
 from swtpm_timing.tpm.tpm12 import (
     WELL_KNOWN_SECRET,
     KeyBlob,
@@ -13,7 +13,6 @@ from swtpm_timing.tpm.tpm12 import (
     Tpm12,
     Usage,
     key_template,
-    oaep_encrypt,
     sized,
 )
 from swtpm_timing.tpm.wire import u16, u32
@@ -21,9 +20,6 @@ from swtpm_timing.tpm.wire import u16, u32
 USUAL_BITS = 2048
 USUAL_DATA_BYTES = 20
 
-_LOAD_KEY, _GET_PUB_KEY, _EVICT_KEY = 0x20, 0x21, 0x22
-_QUOTE_2, _GET_CAPABILITY = 0x3E, 0x65
-_MAKE_IDENTITY, _ACTIVATE_IDENTITY, _READ_PUBEK = 0x79, 0x7A, 0x7C
 _DATA = bytes(USUAL_DATA_BYTES)
 _ONE_PCR = u16(3) + b"\0\x08\0"
 
@@ -56,9 +52,9 @@ class Workload:
 
 def _send_all(tpm: Tpm12) -> None:
     endorsement_key = tpm.create_endorsement_key()
-    tpm.call(_READ_PUBEK, _DATA)
+    tpm.call(Ordinal.READ_PUBEK, _DATA)
     tpm.take_ownership(endorsement_key)
-    tpm.call(_GET_CAPABILITY, u32(5) + sized(u32(0x103)))  # the manufacturer
+    tpm.call(Ordinal.GET_CAPABILITY, u32(5) + sized(u32(0x103)))  # the manufacturer
     tpm.get_random(USUAL_DATA_BYTES)
     tpm.extend(11, _DATA)
     tpm.pcr_read(11)
@@ -67,10 +63,10 @@ def _send_all(tpm: Tpm12) -> None:
     for bits in (2048, 1024, 512):
         signing = tpm.load_key(tpm.create_wrap_key(Usage.SIGNING, bits))
         tpm.sign(signing, _DATA)
-        tpm.call(_GET_PUB_KEY, handles=[signing.handle], sessions=[tpm.oiap()])
-        tpm.call(_EVICT_KEY, handles=[signing.handle])
+        tpm.call(Ordinal.GET_PUB_KEY, handles=[signing.handle], sessions=[tpm.oiap()])
+        tpm.call(Ordinal.EVICT_KEY, handles=[signing.handle])
         blob = tpm.create_wrap_key(Usage.BIND, bits)
-        loaded = tpm.call(_LOAD_KEY, blob.whole, [tpm.srk.handle], [tpm.oiap()])
+        loaded = tpm.call(Ordinal.LOAD_KEY, blob.whole, [tpm.srk.handle], [tpm.oiap()])
         binding = replace(signing, handle=loaded.number(4))
         tpm.unbind(binding, blob.bind(b"x"))
         tpm.flush_key(binding)
@@ -79,12 +75,14 @@ def _send_all(tpm: Tpm12) -> None:
 def _use_identity(tpm: Tpm12, endorsement_key: bytes) -> None:
     sessions = [tpm.oiap(), tpm.osap()]
     parameters = sessions[1].hide(WELL_KNOWN_SECRET) + _DATA + key_template(Usage.IDENTITY)
-    reply = tpm.call(_MAKE_IDENTITY, parameters, sessions=sessions).rest
+    reply = tpm.call(Ordinal.MAKE_IDENTITY, parameters, sessions=sessions).rest
     blob = KeyBlob.parse(reply[: -len(sized(bytes(256)))])  # less the identity binding
     key = tpm.load_key(blob)
     aes_key = u32(6) + u16(1) + u16(16) + bytes(16)
-    credential = oaep_encrypt(endorsement_key, aes_key + hashlib.sha1(blob.public).digest())
-    tpm.call(_ACTIVATE_IDENTITY, sized(credential), [key.handle], [tpm.oiap(), tpm.oiap()])
+    credential = public_rsa.tpm12_encrypt(
+        endorsement_key, aes_key + hashlib.sha1(blob.public).digest()
+    )
+    tpm.call(Ordinal.ACTIVATE_IDENTITY, sized(credential), [key.handle], [tpm.oiap(), tpm.oiap()])
     tpm.call(Ordinal.QUOTE, _DATA + _ONE_PCR, [key.handle], [tpm.oiap()])
-    tpm.call(_QUOTE_2, _DATA + _ONE_PCR + b"\0", [key.handle], [tpm.oiap()])
+    tpm.call(Ordinal.QUOTE_2, _DATA + _ONE_PCR + b"\0", [key.handle], [tpm.oiap()])
     tpm.flush_key(key)

@@ -4,17 +4,23 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.asymmetric import padding, rsa
-
 from swtpm_timing.errors import Error
-from swtpm_timing.tpm.tpm2 import EMPTY, NULL_HIERARCHY, OWNER, Code, Tpm2, sized
+from swtpm_timing.tpm import public_rsa
+from swtpm_timing.tpm.tpm2 import (
+    EMPTY,
+    HMAC_SESSION,
+    NULL_HIERARCHY,
+    OWNER,
+    POLICY_SESSION,
+    Code,
+    Tpm2,
+    sized,
+)
 from swtpm_timing.tpm.tpm2_templates import AES_128_CFB, NULL, SHA256, algorithm
 from swtpm_timing.tpm.wire import DEBUG_PCR, u8, u16, u32
 from swtpm_timing.tpm.workloads.workbench import Step, Test, Workbench
 
 _FIRST_FIXED_PROPERTY = 0x100
-_HMAC_SESSION, _POLICY_SESSION = 0, 1
 _OWNERS_INDICES = range(0x01BF7A00, 0x01BF7A40)  # in the range that the TCG leaves to the owner
 _NV_OWN_PASSWORD_NO_DA = 0x02040004
 _NV_COUNTER = 0x10
@@ -60,18 +66,17 @@ def _encrypted_salt(bench: Workbench, test: Test, key: int) -> bytes:
     family, _, bits = test.get("key").partition("-")
     if family == "ECC":
         return bench.tpm.call(Code.ECDH_KeyGen, handles=[key]).sized(2)
-    modulus = int.from_bytes(bench.blob(test).public[-int(bits) // 8 :])
-    oaep = padding.OAEP(padding.MGF1(hashes.SHA256()), hashes.SHA256(), b"SECRET\0")
-    return rsa.RSAPublicNumbers(65537, modulus).public_key().encrypt(os.urandom(32), oaep)
+    modulus = bench.blob(test).public[-int(bits) // 8 :]
+    return public_rsa.key(modulus).encrypt(os.urandom(32), public_rsa.tpm2_oaep(b"SECRET\0"))
 
 
 def start_auth_session(bench: Workbench, test: Test) -> Iterator[Step]:
     if not test.get("key"):
-        yield lambda: bench.tpm.flush(_start_session(bench.tpm, _HMAC_SESSION))
+        yield lambda: bench.tpm.flush(_start_session(bench.tpm, HMAC_SESSION))
         return
     with bench.key(test) as key:
         salt = _encrypted_salt(bench, test, key)
-        yield lambda: bench.tpm.flush(_start_session(bench.tpm, _HMAC_SESSION, key, salt))
+        yield lambda: bench.tpm.flush(_start_session(bench.tpm, HMAC_SESSION, key, salt))
 
 
 def policy(bench: Workbench, test: Test) -> Iterator[Step]:
@@ -83,7 +88,7 @@ def policy(bench: Workbench, test: Test) -> Iterator[Step]:
     elif test.code == Code.PolicySecret:
         parameters = 3 * EMPTY + u32(0)
     secrets = [bench.parent] if test.code == Code.PolicySecret else []
-    with bench.tpm.flushing(_start_session(bench.tpm, _POLICY_SESSION)) as session:
+    with bench.tpm.flushing(_start_session(bench.tpm, POLICY_SESSION)) as session:
         yield lambda: bench.tpm.call(test.code, parameters, authorized=secrets, handles=[session])
 
 

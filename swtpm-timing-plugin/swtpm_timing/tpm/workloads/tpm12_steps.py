@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
-from swtpm_timing.tpm import paper_commands
+from swtpm_timing.tpm import paper_commands, public_rsa
 from swtpm_timing.tpm.tpm12 import (
     CAPABILITY_VERSION,
     RESOURCE_SESSION,
@@ -16,7 +16,6 @@ from swtpm_timing.tpm.tpm12 import (
     Ordinal,
     Tpm12,
     Usage,
-    oaep_encrypt,
     sized,
 )
 from swtpm_timing.tpm.wire import DEBUG_PCR, TpmError
@@ -103,7 +102,7 @@ _FAILURES: dict[Test, Callable[[Workbench12], object]] = {
     ),
     # It decrypts, and only then turns out to be no TPM_BOUND_DATA.
     Test("TPM_UnBind", "fails=after-decrypting"): lambda bench: bench.tpm.unbind(
-        bench.binding, oaep_encrypt(bench.material.binding.modulus, _DIGEST)
+        bench.binding, public_rsa.tpm12_encrypt(bench.material.binding.modulus, _DIGEST)
     ),
 }
 
