@@ -88,11 +88,12 @@ def test_a_wrong_name_is_an_error_with_one_message(suite):
 
 
 @pytest.mark.vm
-def test_a_timed_vm_gets_the_test_s_files(suite, tmp_path):
+def test_a_timed_vm_gets_the_test_s_files_and_profile(suite, tmp_path):
     (tmp_path / "draw.sh").write_text("tpm2 getrandom --hex 8")
-    code = f"""
+    (tmp_path / "own.toml").write_text(f'format = 1\nextends = "{CHIP}"')
+    code = """
         import pytest
-        @pytest.mark.tpm_profile("{CHIP}")
+        @pytest.mark.tpm_profile("own.toml")
         @pytest.mark.tpm_guest(files=["draw.sh"])
         def test_in_a_vm(timed_vm):
             assert len(timed_vm.run("sh draw.sh")) == 16

@@ -12,11 +12,13 @@
 #include <string.h>
 
 #include "intercept.h"
+#include "refuse.h"
 
 #define MAX_PART_SIZE (32 << 10)
 
 /* libtpms ends its blob with a digest or with a constant, so a guest cannot make this appear. */
-#define MAGIC "swtpm-timing extension state 1\n"
+#define MAGIC_NAME "swtpm-timing extension state "
+#define MAGIC MAGIC_NAME "1\n"
 
 struct footer {
     uint32_t sizes[STATE_PART_COUNT]; /* big-endian */
@@ -45,6 +47,11 @@ static struct state split(const uint8_t *blob, uint32_t *size)
         return found;
     size_t end = *size - sizeof footer;
     memcpy(&footer, blob + end, sizeof footer);
+    /* Every version ends with its number in this place. libtpms would drop what it was not told of.
+     */
+    if (memcmp(footer.magic, MAGIC_NAME, strlen(MAGIC_NAME)) == 0 &&
+        memcmp(footer.magic, MAGIC, sizeof MAGIC) != 0)
+        refuse("the TPM's extension state is newer than this release; upgrade swtpm-timing");
     size_t first = ntohl(footer.sizes[0]);
     size_t second = ntohl(footer.sizes[1]);
     if (memcmp(footer.magic, MAGIC, sizeof MAGIC) != 0 || first > MAX_PART_SIZE ||

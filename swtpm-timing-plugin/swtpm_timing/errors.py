@@ -1,6 +1,7 @@
 """The ways to fail. Each carries one message that names the cause and the mend."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -18,6 +19,15 @@ class InputError(Error):
 
 class Refused(Error):
     """A verifier checked what another party sent, and does not accept it."""
+
+
+@contextmanager
+def blamed(place: object) -> Iterator[None]:
+    """Put a file, or a place in one, before the message of any `InputError`."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -1,5 +1,7 @@
 """Finds extensions, and writes the manifest that tells the plugin how to start them."""
 
+import hashlib
+import json
 import re
 import subprocess
 import sys
@@ -60,6 +62,22 @@ def manifest(extensions: Sequence[str], tpm_version: str, user: int | None = Non
         raise InputError(f"the extensions claim more than {MAX_CLAIMS} commands")
     runner = [f"argument {argument}" for argument in (*_RUNNER, "serve", *arguments)]
     return "\n".join([_FIRST_LINE, *runner, *claims, ""])
+
+
+def digest(extensions: Sequence[str]) -> str | None:
+    """Return a digest of those of the named extensions that are the administrator's, if any are.
+
+    A shipped one keeps its meaning from release to release, though its text may change.
+    """
+    files = [find(name) for name in sorted(set(extensions) - {ERASE})]
+    own = [(file.name, file.read_bytes().hex()) for file in files if file.parent != SHIPPED]
+    return f"sha256:{hashlib.sha256(json.dumps(own).encode()).hexdigest()}" if own else None
+
+
+def commands(extensions: Sequence[str], tpm_version: str) -> set[str]:
+    """Return the commands that named extensions add, as traces name them."""
+    claims = _claims([tpm_version, *(str(find(name)) for name in extensions)], None)
+    return {claim.split()[-1] for claim in claims} - {"-"}
 
 
 def _files() -> dict[str, Path]:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 
 from swtpm_timing.errors import InputError, suggestion
 from swtpm_timing.options import typed
-from swtpm_timing.pricing import COMMANDS, version_of
+from swtpm_timing.pricing import COMMANDS, spelling_of, version_of
 
 ANSWERS = ("retry", "testing", "yielded", "nv_rate")
 ANY_COMMAND = "*"
@@ -14,7 +14,6 @@ MAX_FAULTS = 16
 MAX_STALL_MS = 86_400_000
 
 _TYPES = {"command": str, "stall_ms": float, "answer": str, "nth": int, "probability": float}
-_SPELLINGS = {name.lower(): name for name in (*COMMANDS, ANY_COMMAND)}
 
 
 @dataclass(frozen=True)
@@ -31,8 +30,7 @@ class Fault:
     probability: float | None = None
 
     def __post_init__(self) -> None:
-        is_code = re.fullmatch("TPM2?_0x[0-9a-f]{8}", self.command)
-        if self.command not in _SPELLINGS.values() and not is_code:
+        if self.command not in (ANY_COMMAND, spelling_of(self.command)):
             hint = suggestion(self.command, COMMANDS)
             raise InputError(f"a fault names the unknown command {self.command!r}{hint}")
         if self.stall_ms is None and self.answer is None:
@@ -56,7 +54,7 @@ class Fault:
             raise InputError(
                 f"a fault needs a command, such as TPM2_Sign, or {ANY_COMMAND} for any"
             )
-        values["command"] = _SPELLINGS.get(values["command"].lower(), values["command"])
+        values["command"] = spelling_of(values["command"]) or values["command"]
         if "answer" in values:
             values["answer"] = re.sub("^tpm2?_(rc_)?", "", values["answer"].lower())
         return cls(**values)

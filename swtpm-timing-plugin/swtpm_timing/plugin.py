@@ -1,15 +1,15 @@
 """Switches the plugin on in a swtpm, and reads its counters."""
 
-import json
 import os
 import subprocess
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from swtpm_timing import paths
-from swtpm_timing.errors import Error, InputError
+from swtpm_timing import formats, paths
+from swtpm_timing.errors import Error, InputError, blamed
 
+_STATUS_FORMAT = 1
 _PROBE_ANSWER = "swtpm-timing plugin loaded\n"
 _PROBE_SECONDS = 30
 
@@ -38,7 +38,8 @@ class Status:
 def read_status(path: Path) -> Status | None:
     """Return None if no plugin has written the file."""
     try:
-        values = json.loads(path.read_bytes())
+        with blamed(path):
+            values = formats.decode_json(path.read_bytes(), dict[str, Any], _STATUS_FORMAT)
         return Status(**{field.name: values[field.name] for field in fields(Status)})
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None

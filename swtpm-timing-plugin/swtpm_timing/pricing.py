@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import re
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -33,6 +34,14 @@ COMMANDS = _names(_library.swtpm_timing_command_name)
 """The commands of both TPM versions, as traces name them."""
 
 _OP_INDEX = {op: index for index, op in enumerate(OPS)}
+_SPELLINGS = {command.lower(): command for command in COMMANDS}
+
+
+def spelling_of(command: str) -> str | None:
+    """Return a command's name as traces spell it, or None. One with no name goes by its code."""
+    if code := re.fullmatch("(tpm2?)_(0x[0-9a-f]{8})", command.lower()):
+        return f"{code[1].upper()}_{code[2]}"
+    return _SPELLINGS.get(command.lower())
 
 
 def version_of(command: str) -> str:

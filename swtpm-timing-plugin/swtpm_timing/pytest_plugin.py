@@ -25,7 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--tpm-profile",
         action="append",
-        metavar="NAME",
+        metavar="NAME|FILE",
         help="The chip of timed_tpm and timed_vm, where no marker names one. Repeat it to run"
         f" each test on several. Default: {_DEFAULT_PROFILE}.",
     )
@@ -63,8 +63,10 @@ def timed_tpm_request(request: pytest.FixtureRequest) -> "Request":
 
     pairs = (one.partition("=") for one in request.config.getoption("tpm_option") or ())
     settings = {key.strip(): value for key, _, value in pairs} | _named(request, "tpm_profile")
+    marker = request.node.get_closest_marker("tpm_profile")
+    folder = request.path.parent if marker and marker.args else request.config.invocation_params.dir
     with _plainly():
-        return testing.Request.of(getattr(request, "param", _DEFAULT_PROFILE), settings)
+        return testing.Request.of(getattr(request, "param", _DEFAULT_PROFILE), settings, folder)
 
 
 @pytest.fixture

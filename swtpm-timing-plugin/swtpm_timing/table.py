@@ -1,7 +1,7 @@
 """Flattens a profile and its options into the table that the plugin reads (preload/table.c)."""
 
-import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -10,12 +10,13 @@ from swtpm_timing.errors import InputError
 from swtpm_timing.faults import MAX_FAULTS, Fault
 from swtpm_timing.options import Options
 from swtpm_timing.pricing import Pricer, version_of
-from swtpm_timing.profiles import CommandTime, Figure, Profile, gaps, spreads
+from swtpm_timing.profiles import CommandTime, Figure, Profile, digest, gaps, spreads
 
 TRACE_MIB = 1024
 """Where a trace ends unless another limit is given: about four million commands."""
 
 _FIRST_LINE = "swtpm-timing-table 1"
+_MAX_BYTES = 4 << 20  # TABLE_MAX_BYTES of preload/table.h
 
 
 def compile_table(
@@ -29,10 +30,9 @@ def compile_table(
     """Return the table. `bus_ms` is taken off each wait, and a trace ends at `trace_mib`."""
     if len(faults) > MAX_FAULTS:
         raise InputError(f"there are {len(faults)} faults, and at most {MAX_FAULTS} are allowed")
-    prices = _price_lines(profile)
     header = {
         "profile": profile.name,
-        "digest": _digest(prices),
+        "digest": digest(profile),
         "options": asdict(options),
         "faults": list(map(str, faults)),
         "bus_ms": bus_ms,
@@ -49,7 +49,20 @@ def compile_table(
         trace_mib << 20,
         json.dumps(header, separators=(",", ":"))[1:-1],
     )
-    return "\n".join([_FIRST_LINE, options_line, *prices, *map(_fault_line, faults), "end\n"])
+    lines = [_FIRST_LINE, options_line, *_price_lines(profile), *map(_fault_line, faults), "end\n"]
+    text = "\n".join(lines)
+    if len(text) > _MAX_BYTES:
+        raise InputError(f"profile {profile.name} has more quantiles than the plugin can hold")
+    return text
+
+
+def same_plugin_reads(first: str, second: str) -> bool:
+    """Return whether the tables, perhaps of two releases, have one version and the same ops."""
+
+    def needs(table: str) -> tuple[str, set[str]]:
+        return table.partition("\n")[0], set(re.findall(r"^cost (\S+)", table, re.MULTILINE))
+
+    return needs(first) == needs(second)
 
 
 def header_of(table: str) -> dict[str, Any]:
@@ -61,15 +74,6 @@ def header_of(table: str) -> dict[str, Any]:
 def pricer(profile: Profile, options: Options) -> Pricer:
     """Return a pricer that charges as a TPM that has just started with these settings would."""
     return Pricer(compile_table(profile, options))
-
-
-def digest(profile: Profile) -> str:
-    """Return a digest of all that decides a charge. Names, sources and comments are left out."""
-    return _digest(_price_lines(profile))
-
-
-def _digest(prices: list[str]) -> str:
-    return "sha256:" + hashlib.sha256("\n".join(prices).encode()).hexdigest()
 
 
 def _line(*words: object) -> str:
@@ -101,7 +105,7 @@ def _price_lines(profile: Profile) -> list[str]:
         )
         for op, figure in gaps.filled(profile.costs).items()
     ]
-    unfit = [_line("unfit", op) for op in sorted(profile.memory) if not profile.has_room_for(op)]
+    unfit = [_line("unfit", op) for op in profile.unfit_ops]
     return costs + unfit + [line for _, line in sorted(_rule_lines(profile).items())]
 
 
@@ -110,14 +114,13 @@ def _rule_lines(profile: Profile) -> Mapping[tuple[str, str], str]:
 
     A profile that extends it with a faster RSA engine then has faster commands too.
     """
-    inherited = profile.parent.commands if profile.parent else {}
-    own = [time for key, time in profile.commands.items() if time is not inherited.get(key)]
-    lines = dict(_rule_lines(profile.parent)) if profile.parent else {}
-    if own:
-        costs = {op: replace(figure, pool_primes=0) for op, figure in profile.costs.items()}
-        costs_only = pricer(Profile(profile.name, costs), Options(variance="mean"))
-        for time in own:
-            lines.update(_rules(time, costs_only))
+    lines: dict[tuple[str, str], str] = {}
+    for ancestor in profile.lineage:
+        if own := ancestor.own_commands:
+            costs = {op: replace(figure, pool_primes=0) for op, figure in ancestor.costs.items()}
+            costs_only = pricer(Profile(ancestor.name, costs), Options(variance="mean"))
+            for time in own:
+                lines.update(_rules(time, costs_only))
     return lines
 
 

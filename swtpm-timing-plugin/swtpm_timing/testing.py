@@ -18,28 +18,27 @@ from swtpm_timing.scenarios import application, runner
 from swtpm_timing.studies import applications
 from swtpm_timing.tomlfile import Table
 from swtpm_timing.tpm import swtpm
-from swtpm_timing.virt import metadata
 from swtpm_timing.virt.lab import Lab
 
 
 @dataclass(frozen=True)
 class Request:
-    """`name` is the profile as it was asked for: a name, or a file."""
+    """The TPM that a test asks for."""
 
-    name: str
     profile: Profile
     options: Options
     tpm_version: str
 
     @classmethod
-    def of(cls, name: str, settings: Mapping[str, object]) -> "Request":
+    def of(cls, name: str, settings: Mapping[str, object], folder: Path) -> "Request":
+        """`name` may be a file, by its path from `folder`."""
         texts = {key: str(value) for key, value in settings.items()}
-        profile = profiles.load(name)
+        profile = profiles.load(name, folder)
         version = texts.pop("tpm_version", profile.tpm_version or "2.0")
         if version not in TPM_VERSIONS:
             raise InputError(f'tpm_version must be "1.2" or "2.0", not {version!r}')
         profile.require_version(version)
-        return cls(name, profile, Options.parse(texts), version)
+        return cls(profile, Options.parse(texts), version)
 
 
 class Traced:
@@ -100,13 +99,14 @@ def tpm(request: Request) -> Iterator[TimedTpm]:
 @contextmanager
 def vm(lab: Lab, request: Request, settings: dict[str, Any], test_file: Path) -> Iterator[TimedVm]:
     """Restore a guest. `settings` are a study's keys for one; paths start at the test's folder."""
-    profile = profiles.find(request.name)
     table = Table({key: _plain(one) for key, one in settings.items()}, test_file, "tpm_guest.")
     table.allow_only(applications.GUEST_KEYS)
     own = applications.read(table, applications.Sources(test_file), "")
     (state,) = runner.prepare(lab, own, request.tpm_version, print).values()
-    timing = metadata.Settings(profile.name, request.options, trace=True).element()
-    with machines.restored(lab, state, timing) as guest:
+    with (
+        runner.timing_in(lab, request.profile, request.options) as timing,
+        machines.restored(lab, state, timing) as guest,
+    ):
         own.install(guest)
         yield TimedVm(request, guest)
 

@@ -1,16 +1,25 @@
 """Reads a TOML file strictly, so that every mistake is reported with its file and place."""
 
 import math
+import re
+import reprlib
 import tomllib
+import unicodedata
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from swtpm_timing.errors import InputError, suggestion
+from swtpm_timing import formats
+from swtpm_timing.errors import InputError, blamed, suggestion
 from swtpm_timing.textfile import read_text
 
 MAX_NUMBER = 1e9
+MAX_KEY_PARTS = 32
+
+# tomllib takes time and memory by the square of a key's parts, so those are counted beforehand.
+_KEY_PART = r"""[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'"""
+_DEEP_KEY = re.compile(rf"(?:\.[ \t]*+(?:{_KEY_PART})[ \t]*+){{{MAX_KEY_PARTS}}}")
 
 
 class Table:
@@ -22,13 +31,25 @@ class Table:
         self._place = place
 
     @classmethod
-    def read(cls, path: Path) -> "Table":
+    def read(cls, path: Path, newest: int) -> "Table":
+        """Read a file that says `format`, unless that is later than the `newest` known."""
+        text = read_text(path)
+        if _DEEP_KEY.search(text):
+            raise InputError(f"{path}: a key has more than {MAX_KEY_PARTS} parts")
         try:
-            return cls(tomllib.loads(read_text(path)), path)
-        except ValueError as error:
-            raise InputError(f"{path}: not valid TOML: {error}") from None
+            top = cls(tomllib.loads(text), path)
+        except tomllib.TOMLDecodeError as error:
+            raise InputError(f"{path}: not valid TOML: {error}{_culprit(text, error)}") from None
+        except ValueError:
+            raise InputError(f"{path}: a number has too many digits") from None
         except RecursionError:
             raise InputError(f"{path}: values are nested too deeply") from None
+        if "format" not in top:
+            raise top.error("format", f"missing; begin the file with format = {newest}")
+        found = top.count("format")
+        with blamed(path):
+            formats.require_known(found, newest)
+        return top
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
@@ -39,13 +60,9 @@ class Table:
     def error(self, key: str, cause: str) -> InputError:
         return InputError(f"{self._path}: {self._place}{key}: {cause}")
 
-    @contextmanager
-    def blamed(self, key: str) -> Iterator[None]:
+    def blamed(self, key: str) -> AbstractContextManager[None]:
         """Give the place of a key to a refusal that comes from elsewhere."""
-        try:
-            yield
-        except InputError as error:
-            raise self.error(key, str(error)) from None
+        return blamed(f"{self._path}: {self._place}{key}")
 
     def allow_only(self, known: Collection[str]) -> None:
         for key in self:
@@ -64,7 +81,7 @@ class Table:
         return self.text(key) if key in self else None
 
     def choice(self, key: str, allowed: Collection[str]) -> str:
-        value = self.text(key)
+        value = self.text(key).strip()
         if value.lower() not in allowed:
             raise self.error(key, f"must be one of {', '.join(allowed)}, not {value!r}")
         return value.lower()
@@ -72,7 +89,7 @@ class Table:
     def flag(self, key: str, *, default: bool) -> bool:
         value = self._values.get(key, default)
         if not isinstance(value, bool):
-            raise self.error(key, f"must be true or false, not {value!r:.60}")
+            raise self.error(key, f"must be true or false, not {_shown(value)}")
         return value
 
     def signed_number(self, key: str) -> float:
@@ -85,7 +102,7 @@ class Table:
         """Return a finite number that is not negative."""
         value = self.signed_number(key)
         if value < 0:
-            raise self.error(key, f"must not be negative, but is {value}")
+            raise self.error(key, f"must not be negative, but is {_shown(value)}")
         if value > most:
             raise self.error(key, f"must be at most {most:.0f}")
         return float(value)
@@ -101,7 +118,7 @@ class Table:
         """Return a list of texts, or one text as a list. It is empty if it is missing."""
         values = self._as_list(key) if key in self else []
         if not all(isinstance(value, str) and value.strip() for value in values):
-            raise self.error(key, f"must be a list of texts in quotes, not {values!r:.60}")
+            raise self.error(key, f"must be a list of texts in quotes, not {_shown(values)}")
         return [value.strip() for value in values]
 
     def value(self, key: str) -> str | int | float | bool:
@@ -116,6 +133,8 @@ class Table:
             raise self.error(key, "must be text, a number, true or false, or a list of those")
         if any(isinstance(value, float) and not math.isfinite(value) for value in values):
             raise self.error(key, "must be finite")
+        if any(isinstance(value, int) and value.bit_length() > 64 for value in values):
+            raise self.error(key, "must fit in 64 bits; put a longer number in quotes")
         return values
 
     def table(self, key: str) -> "Table":
@@ -148,5 +167,19 @@ class Table:
             raise self.error(key, f"missing; it must be {kind}")
         value = self._values[key]
         if isinstance(value, bool) or not isinstance(value, types):
-            raise self.error(key, f"must be {kind}, not {value!r:.60}")
+            raise self.error(key, f"must be {kind}, not {_shown(value)}")
         return value
+
+
+def _shown(value: object) -> str:
+    try:
+        return reprlib.repr(value)
+    except ValueError:
+        return "a number of thousands of digits"
+
+
+def _culprit(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """Name the character at an error's place, if it only looks like a space, a quote or a dash."""
+    place = re.search(r"line (\d+), column (\d+)", str(error))
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    return "" if found.isascii() else f": a {unicodedata.name(found, ascii(found))} stands there"

@@ -215,7 +215,7 @@ def test_a_detail_file_that_was_saved_again(tmp_path):
         (as_csv().replace("203.92", "20392"), "cannot be the times"),
         (as_yaml().replace("203.92", ".nan"), "plain number"),
         (as_yaml().replace("203.92", "-203.92"), "plain number"),
-        ("operation stats: " + "[" * 5000, "not YAML"),
+        ("operation stats: " + "[" * 5000, "more than 8 levels"),
         (as_csv([TESTS[5]]), "no known test succeeded"),
     ],
     ids=lambda value: value if len(value) < 30 else "text",
@@ -272,3 +272,9 @@ def test_an_existing_file_is_replaced_only_when_asked_and_only_by_a_profile(tmp_
     assert (source.read_text(), output.read_text()) == (as_csv(), "old")
     cli("profiles", "import", source, "-o", output, "--force")
     assert profiles.load(output).firmware == CHIP.firmware
+
+
+@pytest.mark.parametrize("tail", ["a: " + "[" * 20, "a: &a []\nTPM2_Other: *a"])
+def test_yaml_that_could_take_minutes_is_refused(tmp_path, tail):
+    with pytest.raises(InputError, match="has an alias, or more than 8 levels"):
+        algtest.read(write(tmp_path / "performance.yaml", as_yaml() + tail))

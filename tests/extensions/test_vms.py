@@ -44,7 +44,7 @@ def test_the_xml_takes_only_known_names(child, message):
 
 def test_stock_swtpm_cannot_run_a_scenario_that_needs_an_extension():
     with pytest.raises(InputError, match="the profile instant"):
-        runner.execute(None, runner.plan(definition.find("wallet")))
+        runner.plan(definition.find("wallet"))
 
 
 @pytest.mark.vm

@@ -52,7 +52,7 @@ def test_a_new_table_counts_from_the_next_command(live, tmp_path):
         status = plugin.read_status(tmp_path / "status")
         assert (status.pid, status.commands, status.charged_ms) == (tpm.process.pid, 4, 16)
     assert [r.charged_ms for r in (before, first, second)] == [1, 7, 7]
-    assert first.changed["digest"] == status.digest == table.digest(flat_profile(7))
+    assert first.changed["digest"] == status.digest == profiles.digest(flat_profile(7))
     assert (second.changed, second.fault, status.faulted) == (None, "retry", 1)
 
 

@@ -95,7 +95,19 @@ def test_a_broken_pro_file_is_refused(tmp_path, old, new, message):
         (HEAD + COMMAND + 'command = "TPM2_Sign"', "commands[1].command: TPM2_Sign is no command"),
         (HEAD + 'tpm_version = "2.0"', "tpm_version: is 2.0, but infineon-1.2 is a TPM 1.2"),
         ("format = 1", "costs.command: missing"),
-        ("format = 2\nnew = 1", "format: this swtpm-timing reads format 1 only"),
+        ("format = 2\nnew = 1", "format 2 is newer than this release, which reads format 1"),
+        (HEAD + '[sources]\ntpm_version = "1.2"', "sources.tpm_version: move it above"),
+        (
+            cost("time_ms = 1, quantiles_ms = { p0 = 1, p5 = 1, p05 = 2, p100 = 2 }"),
+            "costs.command.quantiles_ms.p05: this percentile is given twice",
+        ),
+        (
+            "format =\u00a01",
+            "not valid TOML: Invalid value (at line 1, column 9): a NO-BREAK",
+        ),
+        ("a." * 200_000 + "a = 1", "a key has more than 32 parts"),
+        (HEAD + "vendor = 0x" + "f" * 5000, "vendor: must be text in quotes, not a number of"),
+        (HEAD + "ram_bytes = " + "9" * 5000, "a number has too many digits"),
         ("", "format: missing"),
         ('format = 1\nextends = "nothing"', "extends: unknown profile 'nothing'"),
         ('format = 1\nextends = "chip"', "extends: the profiles form a loop"),
@@ -121,7 +133,7 @@ def test_a_loop_is_shown_whole(tmp_path):
 def test_line_ends_and_a_bom_do_not_matter(tmp_path):
     shipped = profiles.find("infineon-1.2")
     saved = "\ufeff" + shipped.path.read_text().replace("\n", "\r\n")
-    assert table.digest(load(tmp_path, "chip.toml", saved)) == table.digest(shipped)
+    assert profiles.digest(load(tmp_path, "chip.toml", saved)) == table.digest(shipped)
 
 
 @pytest.mark.parametrize("name", ["../instant", "/etc/passwd", "", "a\nb", ".hidden"])
@@ -131,12 +143,12 @@ def test_a_name_is_never_a_path(name):
 
 
 def test_the_administrators_profiles_come_first_but_change_no_other(tmp_path, monkeypatch):
-    before = table.digest(profiles.find("infineon-1.2"))
+    before = profiles.digest(profiles.find("infineon-1.2"))
     monkeypatch.setattr(store, "ADMINISTRATORS", tmp_path)
     own = cost("time_ms = 1").replace("infineon-1.2", "infineon-1.2-paper")
     (tmp_path / "infineon-1.2-paper.toml").write_text(own)
     assert profiles.find("infineon-1.2-paper").costs["command"].time_ms == 1
-    assert table.digest(profiles.find("infineon-1.2")) == before
+    assert profiles.digest(profiles.find("infineon-1.2")) == before
 
 
 def test_every_shipped_profile_checks_and_is_listed():

@@ -41,7 +41,7 @@ def test_a_file_from_windows_reads_as_a_clean_one(load):
     ("text", "cause"),
     [
         ("", "format: missing"),
-        ("format = 2", "format 1 only"),
+        ("format = 2", "format 2 is newer"),
         ("format = ", "at end of document"),
         ('format = 1\ntpm_versions = ["3"]', "tpm_versions: must list"),
         (HEAD + 'package = ["a"]', "package: unknown key (did you mean packages?)"),
@@ -112,7 +112,10 @@ def test_every_shipped_scenario_is_listed_and_loads():
     listed = json.loads(command("list", "--json").stdout)
     assert "sealed-storage" in command("list").stdout
     for row in listed:
-        assert runner.plan(definition.find(row["name"])).tpm_version == row["tpm_versions"][0]
+        assert (
+            runner.plan(definition.find(row["name"]), "instant").tpm_version
+            == row["tpm_versions"][0]
+        )
 
 
 @pytest.mark.parametrize(

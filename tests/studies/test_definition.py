@@ -4,6 +4,7 @@ import tarfile
 import pytest
 
 from fixtures.studies import CHIP, study
+from swtpm_timing.errors import InputError
 from swtpm_timing.studies import definition, execution
 
 TOP = f'format = 1\nprofiles = ["{CHIP}"]\n'
@@ -39,7 +40,11 @@ def test_cells_are_workloads_by_fitting_profiles_by_repeats_with_a_stock_baselin
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("format = 2", "format: this release reads format 1"),
+        ("format = 2", "format 2 is newer than this release, which reads format 1"),
+        ("name = 'a\u2028b'\n" + TOP + APP, "name: a name must be one line"),
+        ('format = 1\nprofiles = ["own.toml"]\n' + APP, "own.toml: No such file"),
+        (TOP + APP + "parameters.a = [1, true]", "parameters.a: has values that count as one"),
+        (TOP + APP + "parameters.a = 0x" + "f" * 5000, "parameters.a: must fit in 64 bits"),
         (TOP + "repeats = \n", "line 3"),
         (TOP + "repeat = 3\n" + APP, "repeat: unknown key (did you mean repeats?)"),
         (TOP + "repeats = 0\n" + APP, "repeats: must be at least 1"),
@@ -69,7 +74,7 @@ def test_cells_are_workloads_by_fitting_profiles_by_repeats_with_a_stock_baselin
         (TOP + APP + "".join(f"parameters.p{n} = [0, 1]\n" for n in range(60)), "the limit"),
         (TOP + APP + "[[budgets]]\nphase = 'a'", "budgets[1].max_charged_ms: missing"),
         (TOP + APP + "[[budgets]]\nmax_count = 1\nscenario = 'ap'", "(did you mean app?)"),
-        (TOP + APP + "[[budgets]]\nmax_count = 1\ncommand = 'TPM2_sign'", "mean TPM2_Sign?"),
+        (TOP + APP + "[[budgets]]\nmax_count = 1\ncommand = 'TPM2_Sing'", "mean TPM2_Sign?"),
         (TOP + APP + "[[budgets]]\nmax_count = 0\ncommand = 'TPM_Sign'", "TPM 2.0 has no TPM_Sign"),
         (TOP + APP + "[tolerance]\ncount_percent = -1", "tolerance.count_percent: must not be"),
     ],
@@ -133,3 +138,34 @@ def test_only_packages_and_the_playbook_s_folder_decide_the_image(load, tmp_path
     first = layer("true", "a")
     assert (first.packages, first.playbook) == (["jq"], tmp_path / "guest/playbook.yml")
     assert layer("false", "a") == first != layer("true", "b")
+
+
+@pytest.mark.parametrize("name", ["Disk\u00a0key", "Schlüssel 👩\u200d🔬"])
+def test_a_name_may_be_any_line_of_text(load, name):
+    assert load(f'name = "{name}"\n' + TOP + APP).manifest.name == name
+
+
+def test_a_profile_s_files_travel_with_the_study(load, tmp_path):
+    (tmp_path / "chips").mkdir()
+    (tmp_path / "base.toml").write_text(f'format = 1\nextends = "{CHIP}"')
+    (tmp_path / "chips/own.toml").write_text('format = 1\nextends = "../base.toml"')
+    loaded = load(f'format = 1\nprofiles = ["chips/own.toml", "{CHIP}"]\n' + APP)
+    assert {cell.profile for cell in loaded.manifest.cells} == {None, "own", CHIP}
+    assert loaded.files == {tmp_path / "base.toml", tmp_path / "chips/own.toml"}
+
+
+def test_two_profiles_of_one_name_are_refused(load, tmp_path):
+    (tmp_path / "instant.toml").write_text(f'format = 1\nextends = "{CHIP}"')
+    with pytest.raises(InputError, match="two are named instant"):
+        load('format = 1\nprofiles = ["instant.toml", "instant"]\n' + APP)
+
+
+def test_a_scenario_has_no_stock_cells_where_it_needs_an_extension(load):
+    manifest = load(
+        f'format = 1\nprofiles = ["{CHIP}", "atmel-1.2"]\nrepeats = 1\n[scenarios.oracle]\n'
+        '[[budgets]]\nmax_count = 1\ncommand = "TPM_HMAC"\n'  # the extension's own
+        '[[budgets]]\nmax_count = 1\ncommand = "tpm2_sign"\n'
+    ).manifest
+    cells = [(cell.workload.tpm_version, cell.profile) for cell in manifest.cells]
+    assert cells == [("1.2", "atmel-1.2"), ("2.0", None), ("2.0", CHIP)]
+    assert [budget.command for budget in manifest.budgets] == ["TPM_HMAC", "TPM2_Sign"]

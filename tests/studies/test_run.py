@@ -3,7 +3,7 @@ import json
 import pytest
 
 from fixtures.studies import CHIP, OTHER_CHIP, study, write_study
-from swtpm_timing import profiles, table
+from swtpm_timing import profiles
 from swtpm_timing.scenarios import runner
 from swtpm_timing.studies import definition, store
 
@@ -52,7 +52,7 @@ def test_the_results_hold_what_a_rerun_needs(tmp_path):
     cells = json.loads(study("run", write_study(tmp_path, settings="seed = 5"), "--json").out)
     timed = [one for one in cells["cells"] if one["cell"]["profile"]]
     assert [one["cell"]["options"]["seed"] for one in timed] == [5, 6]
-    assert timed[0]["cell"]["profile_digest"] == table.digest(profiles.find(CHIP))
+    assert timed[0]["cell"]["profile_digest"] == profiles.digest(profiles.find(CHIP))
     assert (timed[0]["image_digest"], timed[0]["accelerator"]) == ("5" * 64, "tcg")
     assert {"swtpm-timing", "swtpm", "libtpms", "QEMU", "libvirt"} <= timed[0]["versions"].keys()
 
@@ -88,7 +88,7 @@ def test_results_go_neither_among_other_files_nor_where_a_study_runs(tmp_path):
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("study.json", '{"format": 2}', "format 2 is not known"),
+        ("study.json", '{"format": 2}', "format 2 is newer"),
         ("study.json", "[" * 100_000, "not a study's result"),
         ("cells/*/cell.json", '{"format": 1}', "cell.json: not a study's result"),
         ("cells/*/guest.trace.jsonl", None, "commands are missing"),
@@ -99,4 +99,34 @@ def test_damaged_results_are_refused_by_name(results_of, file, content, message)
     folder = results_of(settings="repeats = 1")
     path = next(folder.glob(file))
     path.write_text(content or path.read_text().partition("\n")[0] + "\n")
+    assert message in study("report", folder, status=2).err
+
+
+@pytest.mark.parametrize("name", ["my chip", "intel-ptt"])
+def test_a_profile_may_be_a_file_and_the_results_keep_it(without_vms, tmp_path, name):
+    own = tmp_path / f"{name}.toml"
+    own.write_text(
+        f'format = 1\nextends = "{CHIP}"\n[[commands]]\ncommand = "TPM2_GetRandom"\n'
+        'in_bytes = 12\nout_bytes = 28\ntime_ms = 500\nbasis = "assumed"\nsource = "a test"\n'
+    )
+    study("run", write_study(tmp_path, settings=f'profiles = ["{own.name}"]\nrepeats = 1'))
+    own.unlink()
+    report = json.loads(study("report", tmp_path / "study.results", "--format", "json").out)
+    (section,) = report["workloads"]
+    _, timed = section["series"]
+    random = next(row for row in timed["tpm"]["commands"] if row["command"] == "TPM2_GetRandom")
+    assert timed["profile"] == name
+    assert random["charged_ms"] == pytest.approx(1500, abs=15)
+    assert section["ranking"][-1]["profile"] == name
+    assert not any("has changed" in note for note in report["notes"])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [('"trusted"', '"Trusted"', "Invalid enum value"), ('"repeat": 1', '"repeat": 2', "not the")],
+)
+def test_an_edited_result_is_refused(results_of, old, new, message):
+    folder = results_of(settings="repeats = 1")
+    path = min(folder.glob("cells/*/cell.json"))
+    path.write_text(path.read_text().replace(old, new))
     assert message in study("report", folder, status=2).err

@@ -27,6 +27,7 @@ _WORDS = (
 )
 _HEADER = ("manufacturer", "vendor string", "firmware version")
 _COMMAND = re.compile(r"TPM2_(\w+)", re.IGNORECASE)
+_MAX_DEPTH = 8
 _CUT = "the file is cut off or damaged; copy it again"
 
 
@@ -131,13 +132,27 @@ def _yaml(path: Path, text: str, header: _Group) -> Iterator[_Group]:
 
 def _composed(path: Path, text: str) -> yaml.Node | None:
     try:
+        _require_plain(path, text)
         node: yaml.Node | None = yaml.compose(text, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{path}: line {line}: not YAML ({error.problem}); {_CUT}") from None
-    except (yaml.YAMLError, RecursionError):
+        mend = "give the file as the tool wrote it, whole and unedited"
+        raise InputError(f"{path}: line {line}: not YAML ({error.problem}); {mend}") from None
+    except yaml.YAMLError:
         raise InputError(f"{path}: not YAML as tpm2-algtest writes it") from None
     return node
+
+
+def _require_plain(path: Path, text: str) -> None:
+    """Deep nesting and aliases would let a small file take minutes, and the tool writes neither."""
+    depth = 0
+    for event in yaml.parse(text, yaml.BaseLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > _MAX_DEPTH or isinstance(event, yaml.AliasEvent):
+            raise InputError(
+                f"{path}: has an alias, or more than {_MAX_DEPTH} levels; the tool writes neither"
+            )
 
 
 def _add(run: Run, group: _Group) -> None:

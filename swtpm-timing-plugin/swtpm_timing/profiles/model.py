@@ -14,6 +14,7 @@ class Figure:
 
     `quantiles_ms` maps percentiles, from 0 to 100, to times. With `prime_search` the time is
     that of finding two primes, of which the chip keeps `pool_primes` ready while it is idle.
+    With `min_ms`, the time of one attempt at a signature, the quantiles were worked out from it.
     """
 
     time_ms: float
@@ -23,6 +24,7 @@ class Figure:
     quantiles_ms: Mapping[float, float] = field(default_factory=dict)
     prime_search: bool = False
     pool_primes: int = 0
+    min_ms: float | None = None
 
     def scaled(self, factor: float, basis: str, source: str) -> "Figure":
         """Return the figure of other work, which is `factor` times this work and has no pool."""
@@ -32,6 +34,7 @@ class Figure:
             energy_mj=None if self.energy_mj is None else self.energy_mj * factor,
             quantiles_ms={percent: ms * factor for percent, ms in self.quantiles_ms.items()},
             pool_primes=0,
+            min_ms=None if self.min_ms is None else self.min_ms * factor,
             basis=basis,
             source=source,
         )
@@ -85,6 +88,21 @@ class Profile:
         if self.ram_bytes is None or op not in self.memory:
             return True
         return self.memory[op].size_bytes <= self.ram_bytes
+
+    @property
+    def unfit_ops(self) -> list[str]:
+        return [op for op in sorted(self.memory) if not self.has_room_for(op)]
+
+    @property
+    def lineage(self) -> list["Profile"]:
+        """The profiles that this one extends, from the farthest on, and then itself."""
+        return [*(self.parent.lineage if self.parent else []), self]
+
+    @property
+    def own_commands(self) -> list[CommandTime]:
+        """Those that are stated here, even if with the figures that would be inherited."""
+        inherited = self.parent.commands if self.parent else {}
+        return [time for key, time in self.commands.items() if time is not inherited.get(key)]
 
     @property
     def has_energy(self) -> bool:

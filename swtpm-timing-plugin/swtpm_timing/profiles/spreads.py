@@ -47,7 +47,7 @@ def with_attempts(figure: Figure, min_ms: float) -> Figure:
     for rejected, (low, high) in enumerate(itertools.pairwise([*edges, 100.0])):
         start = round(low + 1e-6, 6) if rejected else 0.0
         quantiles[start] = quantiles[round(high, 6)] = min_ms + rejected * attempt_ms
-    return replace(figure, quantiles_ms=quantiles)
+    return replace(figure, quantiles_ms=quantiles, min_ms=min_ms)
 
 
 @functools.cache

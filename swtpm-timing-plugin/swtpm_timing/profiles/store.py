@@ -1,5 +1,6 @@
 """Finds profiles by name or by file, and follows their `extends`."""
 
+import os
 import re
 import tomllib
 from collections.abc import Sequence
@@ -13,6 +14,9 @@ from swtpm_timing.profiles.model import Profile
 
 SHIPPED = paths.DATA / "profiles"
 ADMINISTRATORS = Path("/etc/swtpm-timing/profiles")
+LENT = Path("/run/swtpm-timing/profiles")
+"""Exists only inside a lab, while one of its VMs runs under a profile that was given as a file."""
+
 MAX_EXTENDS = 16
 
 _SUFFIXES = (".toml", ".pro")
@@ -20,7 +24,7 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._+-]{0,99}")
 
 
 def names() -> list[str]:
-    """Return every name that `find` knows."""
+    """Return the names of all that are installed."""
     return sorted(
         {
             path.stem
@@ -39,17 +43,35 @@ def find(name: str) -> Profile:
             f"{name!r:.120} is not the name of a profile; to use a file of your own, put it in"
             f" {ADMINISTRATORS} and give its name without the suffix"
         )
-    candidates = _candidates(name, [ADMINISTRATORS, SHIPPED])
+    candidates = _candidates(name, [LENT, ADMINISTRATORS, SHIPPED])
     if not candidates:
         raise InputError(_unknown(name))
     return _read(candidates[0], [])
 
 
-def load(name_or_file: str | Path) -> Profile:
-    """Return the profile in a file, if this has a slash or a suffix, or else that of this name."""
+def load(name_or_file: str | Path, folder: Path = Path()) -> Profile:
+    """Return the profile in a file, if this has a slash or a suffix, or else that of this name.
+
+    A relative path starts at `folder`.
+    """
     if isinstance(name_or_file, Path) or _is_file_name(name_or_file):
-        return _read(Path(name_or_file), [])
+        return _read(folder / name_or_file, [])
+    if not _NAME.fullmatch(name_or_file):
+        raise InputError(f"{name_or_file!r:.120} is neither a profile's name nor a file's path")
     return find(name_or_file)
+
+
+def is_installed(profile: Profile) -> bool:
+    """Return whether the profile's name leads to the very file that it was read from."""
+    if not _NAME.fullmatch(profile.name):
+        return False
+    return _candidates(profile.name, [ADMINISTRATORS, SHIPPED])[:1] == [profile.path]
+
+
+def own_files(profile: Profile) -> list[Path]:
+    """Return the files that a profile was read from, except those in an installed folder."""
+    files = (Path(os.path.normpath(one.path)) for one in profile.lineage if one.path)
+    return [file for file in files if file.parent not in (ADMINISTRATORS, SHIPPED)]
 
 
 def labels(name: str) -> dict[str, str | None]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from swtpm_timing.errors import InputError, suggestion
-from swtpm_timing.pricing import BASES, COMMANDS, OPS, TPM_VERSIONS, Work, version_of
+from swtpm_timing.pricing import BASES, COMMANDS, OPS, TPM_VERSIONS, Work, spelling_of, version_of
 from swtpm_timing.profiles import gaps, spreads
 from swtpm_timing.profiles.model import CommandTime, Figure, Memory, Profile
 from swtpm_timing.tomlfile import Table
@@ -14,11 +14,11 @@ from swtpm_timing.tomlfile import Table
 FORMAT = 1
 MAX_POOL_PRIMES = 1024
 MAX_QUANTILES = 200
+LABELS = ("vendor", "model", "firmware", "description")
 
 _WORK_OPS = [op for op in OPS if op not in ("command", "in_byte", "out_byte")]
-_LABELS = ("vendor", "model", "firmware", "description")
-_KEYS = ("format", "extends", "tpm_version", *_LABELS, "sources", "costs", "commands")
-_MEMORY_KEYS = ("ram_bytes", "memory")
+_HEAD_KEYS = ("format", "extends", "tpm_version", *LABELS, "ram_bytes")
+_KEYS = (*_HEAD_KEYS, "sources", "costs", "commands", "memory")
 _FIGURE_KEYS = ("time_ms", "energy_mj", "quantiles_ms", "basis", "source")
 _KEYGEN_KEYS = ("distribution", "pool_primes")
 _COMMAND_KEYS = ("command", "variant", "in_bytes", "out_bytes", "ops", "in_byte_ms", "in_byte_mj")
@@ -26,16 +26,13 @@ _COMMAND_KEYS = ("command", "variant", "in_bytes", "out_bytes", "ops", "in_byte_
 
 def read(path: Path, resolve: Callable[[str], Profile]) -> Profile:
     """Read a profile; `resolve` returns the profile that its `extends` names."""
-    file = Table.read(path)
-    if "format" in file and file.count("format") != FORMAT:
-        raise file.error("format", f"this swtpm-timing reads format {FORMAT} only; upgrade it")
-    file.allow_only(_KEYS + _MEMORY_KEYS)
-    file.count("format")
+    file = Table.read(path, FORMAT)
+    file.allow_only(_KEYS)
     parent = resolve(file.text("extends")) if "extends" in file else None
     base = parent or Profile(path.stem, {})
-    sources = {key: file.table("sources").text(key) for key in file.table("sources")}
+    sources = _sources(file.table("sources"))
     tpm_version = _tpm_version(file, base)
-    labels = {key: file.optional_text(key) or getattr(base, key) for key in _LABELS}
+    labels = {key: file.optional_text(key) or getattr(base, key) for key in LABELS}
     profile = Profile(
         name=path.stem,
         costs={**base.costs, **_costs(file.table("costs"), sources)},
@@ -52,6 +49,14 @@ def read(path: Path, resolve: Callable[[str], Profile]) -> Profile:
             raise file.error(f"costs.{choices[0]}", "missing; state it, or extend a profile")
     _check_energy(profile)
     return profile
+
+
+def _sources(table: Table) -> dict[str, str]:
+    """Any key is a source's here, so one of the profile's own, added at the end, would be lost."""
+    for key in table:
+        if key in _HEAD_KEYS:
+            raise table.error(key, "move it above the first [table], or rename this source")
+    return {key: table.text(key) for key in table}
 
 
 def _tpm_version(file: Table, base: Profile) -> str | None:
@@ -97,7 +102,7 @@ def _memory(table: Table, sources: Mapping[str, str]) -> dict[str, Memory]:
     for op in table:
         entry = table.table(op)
         entry.allow_only(("size_bytes", "basis", "source"))
-        source = sources.get(entry.text("source"), entry.text("source"))
+        source = _source(entry, sources)
         memory[op] = Memory(entry.count("size_bytes"), entry.choice("basis", BASES), source)
     return memory
 
@@ -114,6 +119,8 @@ def _commands(
             entry.optional_number("in_byte_ms") or 0.0,
             entry.optional_number("in_byte_mj") or 0.0,
         )
+        if time.in_byte_mj and time.figure.energy_mj is None:
+            raise entry.error("in_byte_mj", "needs energy_mj")
         if time.key in commands:
             raise entry.error("command", f"{' '.join(time.key).strip()} is given twice")
         commands[time.key] = time
@@ -121,9 +128,9 @@ def _commands(
 
 
 def _work(entry: Table, tpm_version: str | None) -> Work:
-    command = entry.text("command")
-    if command not in COMMANDS and not re.fullmatch("TPM2?_0x[0-9a-f]{8}", command):
-        raise entry.error("command", f"unknown command {command}{suggestion(command, COMMANDS)}")
+    given = entry.text("command").strip()
+    if not (command := spelling_of(given)):
+        raise entry.error("command", f"unknown command {given}{suggestion(given, COMMANDS)}")
     if tpm_version and version_of(command) != tpm_version:
         raise entry.error("command", f"{command} is no command of TPM {tpm_version}")
     variant = entry.optional_text("variant") or ""
@@ -142,16 +149,21 @@ def _figure(entry: Table, sources: Mapping[str, str]) -> Figure:
         raise entry.error("quantiles_ms", "give either these or a distribution")
     if "pool_primes" in entry and not prime_search:
         raise entry.error("pool_primes", 'needs distribution = "prime-search"')
-    source = entry.text("source")
+    source = _source(entry, sources)
     return Figure(
         time_ms=time_ms,
         basis=entry.choice("basis", BASES),
-        source=sources.get(source, source),
+        source=source,
         energy_mj=entry.optional_number("energy_mj"),
         quantiles_ms=_quantiles(entry, time_ms) if "quantiles_ms" in entry else {},
         prime_search=prime_search,
         pool_primes=entry.count("pool_primes", MAX_POOL_PRIMES) if "pool_primes" in entry else 0,
     )
+
+
+def _source(entry: Table, sources: Mapping[str, str]) -> str:
+    text = entry.text("source")
+    return sources.get(text, text)
 
 
 def _quantiles(entry: Table, mean_ms: float) -> dict[float, float]:
@@ -160,6 +172,8 @@ def _quantiles(entry: Table, mean_ms: float) -> dict[float, float]:
     for key in table:
         if not re.fullmatch(r"p(100|\d\d?(\.\d{1,4})?)", key):
             raise table.error(key, "unknown key; percentiles read p0 to p100")
+        if float(key[1:]) in quantiles:
+            raise table.error(key, "this percentile is given twice")
         quantiles[float(key[1:])] = table.number(key)
     quantiles = dict(sorted(quantiles.items()))
     if not {0, 100} <= quantiles.keys() or len(quantiles) > MAX_QUANTILES:

@@ -3,30 +3,54 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
 
 from swtpm_timing.profiles.model import CommandTime, Figure, Profile
-from swtpm_timing.profiles.toml_format import FORMAT
+from swtpm_timing.profiles.toml_format import FORMAT, LABELS
 
-_LABELS = ("tpm_version", "vendor", "model", "firmware", "description")
+_INHERITED = ("tpm_version", *LABELS, "ram_bytes")
 
 
-def dumps(profile: Profile, comment: str = "") -> str:
-    """Return a profile's text. If it has a parent, only what it adds to that one is written."""
+def dumps(profile: Profile, comment: str = "", extends: str | None = None) -> str:
+    """Return a profile's text. If it has a parent, only what it adds to that one is written.
+
+    The parent goes by its name, unless `extends` says where it is.
+    """
     base = profile.parent or Profile(profile.name, {})
     costs = {op: figure for op, figure in profile.costs.items() if figure != base.costs.get(op)}
-    times = [time for key, time in profile.commands.items() if time != base.commands.get(key)]
-    texts = dict.fromkeys(figure.source for figure in (*costs.values(), *(t.figure for t in times)))
+    memory = {op: need for op, need in profile.memory.items() if need != base.memory.get(op)}
+    times = profile.own_commands
+    figures = [*costs.values(), *(time.figure for time in times)]
+    texts = dict.fromkeys([one.source for one in figures] + [one.source for one in memory.values()])
     sources = {text: f"s{number}" for number, text in enumerate(texts, 1)}
 
     head: dict[str, object] = {"format": FORMAT}
-    head |= {"extends": profile.parent.name} if profile.parent else {}
-    head |= {k: getattr(profile, k) for k in _LABELS if getattr(profile, k) != getattr(base, k)}
+    head |= {"extends": extends or profile.parent.name} if profile.parent else {}
+    head |= {k: getattr(profile, k) for k in _INHERITED if getattr(profile, k) != getattr(base, k)}
     parts = [_comment(comment) + _pairs(head)]
     if sources:
         parts.append("[sources]\n" + _pairs({key: text for text, key in sources.items()}))
     parts += [f"[costs.{op}]\n" + _pairs(_figure(figure, sources)) for op, figure in costs.items()]
+    parts += [
+        f"[memory.{op}]\n" + _pairs(asdict(need) | {"source": sources[need.source]})
+        for op, need in memory.items()
+    ]
     parts += ["[[commands]]\n" + _pairs(_command(time, sources)) for time in times]
     return "\n".join(parts)
+
+
+def write_whole(profile: Profile, path: Path) -> None:
+    """Write a copy that needs no other profile: those that it extends go into a folder."""
+    parent = ancestors_folder(path) / "base.toml"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(dumps(profile, extends=f"./{parent.relative_to(path.parent)}"), "utf-8")
+    if profile.parent:
+        write_whole(profile.parent, parent)
+
+
+def ancestors_folder(path: Path) -> Path:
+    return path.with_suffix(".d")
 
 
 def _comment(text: str) -> str:
@@ -34,10 +58,12 @@ def _comment(text: str) -> str:
 
 
 def _figure(figure: Figure, sources: Mapping[str, str]) -> dict[str, object]:
+    quantiles = {f"p{p:g}": ms for p, ms in figure.quantiles_ms.items()}
     return {
         "time_ms": figure.time_ms,
         "energy_mj": figure.energy_mj,
-        "quantiles_ms": {f"p{p:g}": ms for p, ms in figure.quantiles_ms.items()} or None,
+        "quantiles_ms": quantiles if quantiles and figure.min_ms is None else None,
+        "min_ms": figure.min_ms,
         "distribution": "prime-search" if figure.prime_search else None,
         "pool_primes": figure.pool_primes or None,
         "basis": figure.basis,

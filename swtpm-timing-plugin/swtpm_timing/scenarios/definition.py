@@ -139,12 +139,10 @@ def load(folder: Path) -> Scenario:
     for name in ("scenario.toml", "scenario.py"):
         if not (folder / name).is_file():
             raise InputError(f"{folder} is no scenario: it has no {name}")
-    return _scenario(folder, Table.read(folder / "scenario.toml"))
+    return _scenario(folder, Table.read(folder / "scenario.toml", FORMAT))
 
 
 def _scenario(folder: Path, table: Table) -> Scenario:
-    if table.count("format") != FORMAT:
-        raise table.error("format", f"this release reads format {FORMAT} only")
     table.allow_only(_KEYS)
     versions = tuple(map(str, table.values("tpm_versions")))
     if not set(versions) <= set(TPM_VERSIONS):

@@ -9,7 +9,7 @@ from typing import Any
 from swtpm_timing import traces
 from swtpm_timing.options import Options
 from swtpm_timing.scenarios.definition import Value
-from swtpm_timing.scenarios.run import Span
+from swtpm_timing.scenarios.run import Kind, Span
 
 FORMAT = 1
 
@@ -19,7 +19,7 @@ class Phase:
     """One phase. On stock swtpm there is no trace, so `tpm` and `other_ms` are None."""
 
     name: str
-    kind: str  # baseline, trusted or attack
+    kind: Kind
     refusal: str | None
     elapsed_ms: float
     other_ms: float | None  # not spent waiting for a TPM: the guests' CPUs, ssh, the host's side

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from swtpm_timing.errors import Error, Refused
 from swtpm_timing.guests.guest import Guest
@@ -14,13 +14,15 @@ from swtpm_timing.guests.ssh import CommandFailed
 from swtpm_timing.messages import Progress, printable, quiet
 from swtpm_timing.tpm.wire import TpmError
 
+Kind = Literal["baseline", "trusted", "attack"]
+
 
 @dataclass
 class Span:
-    """A phase as it was seen from the host. `kind` is baseline, trusted or attack."""
+    """A phase as it was seen from the host."""
 
     name: str
-    kind: str
+    kind: Kind
     elapsed_ms: float = 0.0
     seqs: dict[str, range] = field(default_factory=dict)  # of its TPM commands, by traced guest
     refusal: str | None = None
@@ -88,7 +90,7 @@ class Run:
         self.metrics[name] = value
 
     @contextmanager
-    def _span(self, name: str, kind: str) -> Iterator[Span]:
+    def _span(self, name: str, kind: Kind) -> Iterator[Span]:
         if self.current:
             raise Error(f"phase {name} starts inside another: phases do not nest")
         if any(span.name == name for span in self.spans):

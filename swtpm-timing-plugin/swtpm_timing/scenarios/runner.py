@@ -4,19 +4,20 @@ import importlib.util
 import shutil
 import sys
 import traceback
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from swtpm_timing import extension_files, profiles, table
+from swtpm_timing import extension_files, profiles
 from swtpm_timing.errors import Error, InputError
 from swtpm_timing.guests import machines, network
 from swtpm_timing.guests.domain import Hardware
 from swtpm_timing.guests.guest import TIMEOUT_S, Guest
 from swtpm_timing.messages import Progress, quiet
 from swtpm_timing.options import Options
+from swtpm_timing.profiles import lending
 from swtpm_timing.scenarios import results
 from swtpm_timing.scenarios.application import Application
 from swtpm_timing.scenarios.definition import Scenario, Value
@@ -39,13 +40,16 @@ class Plan:
 
 def plan(
     scenario: Scenario,
-    profile: str | None = None,
+    profile: str | profiles.Profile | None = None,
     tpm_version: str | None = None,
     parameters: Mapping[str, Value] | None = None,
     options: Options | None = None,
 ) -> Plan:
-    """Find every mistake that can be found without a VM. No profile means stock swtpm."""
-    chip = profiles.find(profile) if profile is not None else None
+    """Find every mistake that can be found without a VM.
+
+    A profile may be given by its name or its file. No profile means stock swtpm.
+    """
+    chip = profiles.load(profile) if isinstance(profile, str) else profile
     options = options or Options()
     if chip is None and options != Options():
         raise InputError("stock swtpm has no seed, scale, mode or variance: name a profile")
@@ -57,6 +61,8 @@ def plan(
         chip.require_version(version)
     for name in scenario.extensions.get(version, ()):
         extension_files.find(name)
+        if chip is None:
+            raise InputError(f"stock swtpm lacks the extension {name}: try the profile instant")
     values = scenario.values(parameters or {})
     code = scenario.main if isinstance(scenario, Application) else _load_code(scenario)
     return Plan(scenario, code, version, chip, options, values)
@@ -88,18 +94,19 @@ def execute(
 ) -> results.Result:
     """Run a plan. The folder `keep` gets each guest's trace and console log, also on failure."""
     scenario, profile = plan.scenario, plan.profile
-    if profile is None and (needed := scenario.extensions.get(plan.tpm_version)):
-        raise InputError(f"stock swtpm lacks the extension {needed[0]}: try the profile instant")
     if keep:
         keep.mkdir(parents=True, exist_ok=True)
     states = prepare(lab, scenario, plan.tpm_version, progress)
     title = f"{scenario.name} on {profile.name if profile else 'stock swtpm'}"
     progress(f"{title}: restoring {', '.join(states)}")
     with ExitStack() as stack:
-        guests = {}
+        guests, timing = {}, None
+        if profile:
+            extensions = scenario.extensions.get(plan.tpm_version, ())
+            timing = stack.enter_context(timing_in(lab, profile, plan.options, extensions))
         for name, link in network.links(list(states)).items():
-            timing = _timing(plan) if scenario.guests[name].uses_tpm else None
-            machine = machines.restored(lab, states[name], timing, link, timeout_s)
+            own_timing = timing if scenario.guests[name].uses_tpm else None
+            machine = machines.restored(lab, states[name], own_timing, link, timeout_s)
             guests[name] = stack.enter_context(machine)
             if keep:
                 stack.callback(_keep_logs, guests[name], keep / name)
@@ -111,7 +118,7 @@ def execute(
             scenario=scenario.name,
             tpm_version=plan.tpm_version,
             profile=profile.name if profile else None,
-            profile_digest=table.digest(profile) if profile else None,
+            profile_digest=profiles.digest(profile) if profile else None,
             options=plan.options,
             parameters=plan.parameters,
             accelerator=state.accelerator,
@@ -122,11 +129,13 @@ def execute(
         )
 
 
-def _timing(plan: Plan) -> Element | None:
-    if plan.profile is None:
-        return None
-    extensions = plan.scenario.extensions.get(plan.tpm_version, ())
-    return metadata.Settings(plan.profile.name, plan.options, True, extensions=extensions).element()
+@contextmanager
+def timing_in(
+    lab: Lab, profile: profiles.Profile, options: Options, extensions: tuple[str, ...] = ()
+) -> Iterator[Element]:
+    """Yield the element that gives a lab's VM a traced TPM, also if the profile is a file."""
+    with lending.lent(profile, lab.root) as name:
+        yield metadata.Settings(name, options, trace=True, extensions=extensions).element()
 
 
 def _call(plan: Plan, run: Run) -> None:

@@ -8,18 +8,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from swtpm_timing import profiles, table
+from swtpm_timing import extension_files, profiles
 from swtpm_timing.errors import InputError, suggestion
 from swtpm_timing.guests.guest import TIMEOUT_S
 from swtpm_timing.options import MAX_SCALE, MODES, VARIANCES, Options
-from swtpm_timing.pricing import COMMANDS, version_of
 from swtpm_timing.profiles import Profile
+from swtpm_timing.profiles.store import is_installed, own_files
 from swtpm_timing.scenarios import definition, runner
 from swtpm_timing.scenarios.application import Application
 from swtpm_timing.scenarios.definition import Scenario, Value
-from swtpm_timing.studies import applications
+from swtpm_timing.studies import applications, budget_tables
 from swtpm_timing.studies.applications import Sources
-from swtpm_timing.studies.results import Budget, Cell, Manifest, Tolerance, Workload, canonical
+from swtpm_timing.studies.results import Cell, Manifest, Tolerance, Workload, canonical
 from swtpm_timing.tomlfile import Table
 
 FORMAT = 1
@@ -31,6 +31,7 @@ _KEYS = (
     *("scenarios", "budgets", "tolerance"),
 )
 _SCENARIO_KEYS = ("tpm_version", "parameters")
+_NOT_IN_A_LINE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
@@ -44,6 +45,12 @@ class Study:
     timeout_s: float
     files: frozenset[Path]
 
+    @property
+    def own_profiles(self) -> list[Profile]:
+        """Those that were given as files."""
+        chips = {plan.profile.name: plan.profile for plan in self.plans.values() if plan.profile}
+        return [chip for chip in chips.values() if not is_installed(chip)]
+
     def require_outside(self, results: Path) -> None:
         """Results in a scenario's folder would count as a change to it, after every cell."""
         for scenario in (plan.scenario for plan in self.plans.values()):
@@ -55,22 +62,20 @@ class Study:
 
 @dataclass(frozen=True)
 class _Row:
-    """A workload, with the profiles that fit it."""
+    """A workload, with the profiles that fit it. None among them is stock swtpm."""
 
     workload: Workload
-    stock: runner.Plan
+    plan: runner.Plan
     inputs_digest: str
-    chips: list[Profile]
+    chips: list[Profile | None]
 
 
 def load(path: Path) -> Study:
-    top = Table.read(path)
-    if top.count("format") != FORMAT:
-        raise top.error("format", f"this release reads format {FORMAT} only")
+    top = Table.read(path, FORMAT)
     top.allow_only(_KEYS)
-    chips, options = _profiles(top), _options(top)
-    repeats = _positive(top, "repeats", REPEATS, MAX_CELLS)
     sources = Sources(path)
+    chips, options = _profiles(top, sources), _options(top)
+    repeats = _positive(top, "repeats", REPEATS, MAX_CELLS)
     listed = top.table("scenarios")
     rows = [row for name in listed for row in _rows(listed, name, sources, chips)]
     if not rows:
@@ -79,22 +84,22 @@ def load(path: Path) -> Study:
         if not any(chip in row.chips for row in rows):
             cause = f"{chip.name} is a TPM {chip.tpm_version}, on which no scenario here runs"
             raise top.error("profiles", cause)
-    if (count := repeats * sum(1 + len(row.chips) for row in rows)) > MAX_CELLS:
+    if (count := repeats * sum(len(row.chips) for row in rows)) > MAX_CELLS:
         raise top.error("repeats", f"the study would have {count} cells; the limit is {MAX_CELLS}")
 
-    digests = {chip.name: table.digest(chip) for chip in chips}
+    digests = {chip.name: profiles.digest(chip) for chip in chips}
     # Repeat by repeat, so that a host that slows down over the hours slows all profiles alike.
     planned = [
         _cell(row, chip, digests[chip.name] if chip else None, options, repeat)
         for repeat in range(1, repeats + 1)
         for row in rows
-        for chip in (None, *row.chips)
+        for chip in row.chips
     ]
     cells = [cell for cell, _ in planned]
     manifest = Manifest(
         name=_printable(top, "name", top.optional_text("name") or path.stem),
         cells=cells,
-        budgets=[_budget(one, cells) for one in top.tables("budgets")],
+        budgets=[budget_tables.read(one, planned) for one in top.tables("budgets")],
         tolerance=_tolerance(top.table("tolerance")),
     )
     timeout_s = _positive(top, "timeout_s", int(TIMEOUT_S), 86400)
@@ -110,17 +115,23 @@ def _positive(where: Table, key: str, default: int, most: int) -> int:
 
 
 def _printable(where: Table, key: str, name: str) -> str:
-    if not (name.strip() and name.isprintable() and len(name) <= 100):
+    if not name.strip() or len(name) > 100 or _NOT_IN_A_LINE.search(name):
         raise where.error(key, "a name must be one line of 1 to 100 characters")
     return name
 
 
-def _profiles(top: Table) -> list[Profile]:
+def _profiles(top: Table, sources: Sources) -> list[Profile]:
     names = top.texts("profiles")
     if not names:
         raise top.error("profiles", "missing; name chips from `swtpm-timing profiles list`")
-    with top.blamed("profiles"):
-        return [profiles.find(name) for name in dict.fromkeys(names)]
+    chips: dict[str, Profile] = {}
+    for name in names:
+        with top.blamed("profiles"):
+            chip = profiles.load(name, sources.folder)
+        if chips.setdefault(chip.name, chip).path != chip.path:
+            raise top.error("profiles", f"two are named {chip.name}; rename the file of one")
+        sources.used.update(own_files(chip))
+    return list(chips.values())
 
 
 def _options(top: Table) -> Options:
@@ -139,13 +150,20 @@ def _rows(listed: Table, name: str, sources: Sources, chips: list[Profile]) -> I
     if not versions:
         wanted = " or ".join(_own_versions(where, scenario))
         raise listed.error(name, f"runs on TPM {wanted}, but none of the profiles is for that")
-    inputs_digest = hashlib.sha256(canonical([scenario.inputs()])).hexdigest()
-    for version, given in itertools.product(versions, _grid(where, scenario)):
-        with listed.blamed(name):
-            stock = runner.plan(scenario, None, version, given)
+    inputs = scenario.inputs()
+    for version in versions:
         fitting = [chip for chip in chips if chip.tpm_version in (None, version)]
-        shown = {key: stock.parameters[key] for key in given}
-        yield _Row(Workload(name, version, shown), stock, inputs_digest, fitting)
+        extensions = scenario.extensions.get(version, ())
+        with listed.blamed(name):
+            code = extension_files.digest(extensions)
+        inputs_digest = hashlib.sha256(canonical([inputs, code])).hexdigest()
+        # Stock swtpm has no extensions, and so cannot be the baseline of a scenario that needs one.
+        columns = [*([] if extensions else [None]), *fitting]
+        for given in _grid(where, scenario):
+            with listed.blamed(name):
+                plan = runner.plan(scenario, columns[0], version, given)
+            shown = {key: plan.parameters[key] for key in given}
+            yield _Row(Workload(name, version, shown), plan, inputs_digest, columns)
 
 
 def _scenario(listed: Table, name: str, sources: Sources) -> Scenario:
@@ -197,7 +215,12 @@ def _grid(where: Table, scenario: Scenario) -> list[dict[str, Value]]:
         with given.blamed(name):
             if isinstance(scenario, Application) and not _VARIABLE.fullmatch(name):
                 raise InputError("names a shell variable, so use letters, digits and _")
-            axes[name] = list(dict.fromkeys(scenario.values({name: one})[name] for one in values))
+            parsed = [scenario.values({name: one})[name] for one in values]
+            axes[name] = list(dict.fromkeys(parsed))
+            if len(set(map(repr, parsed))) > len(axes[name]):
+                raise InputError(
+                    "has values that count as one, like 1 and true; put them in quotes"
+                )
     if math.prod(map(len, axes.values())) > MAX_CELLS:
         raise where.error("parameters", f"they make more than the limit of {MAX_CELLS} cells")
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
@@ -211,34 +234,7 @@ def _cell(
     identity = canonical([row.workload, row.inputs_digest, name, digest, options, repeat])
     cell_id = hashlib.sha256(identity).hexdigest()[:16]
     cell = Cell(cell_id, row.workload, name, digest, options, repeat)
-    return cell, replace(row.stock, profile=chip, options=options)
-
-
-def _budget(where: Table, cells: list[Cell]) -> Budget:
-    where.allow_only(Budget.__struct_fields__)
-    budget = Budget(
-        scenario=_one_of(where, "scenario", {cell.workload.scenario for cell in cells}),
-        profile=_one_of(where, "profile", {cell.profile for cell in cells if cell.profile}),
-        phase=where.optional_text("phase"),
-        command=_one_of(where, "command", set(COMMANDS)),
-        max_charged_ms=where.optional_number("max_charged_ms"),
-        max_count=where.count("max_count") if "max_count" in where else None,
-    )
-    if budget.max_charged_ms is None and budget.max_count is None:
-        raise where.error("max_charged_ms", "missing; a budget needs this, max_count or both")
-    versions = {cell.workload.tpm_version for cell in cells if budget.covers(cell)}
-    if not versions:
-        raise where.error("profile", f"{budget.scenario} does not run on {budget.profile}")
-    if budget.command and version_of(budget.command) not in versions:
-        raise where.error("command", f"TPM {versions.pop()} has no {budget.command}")
-    return budget
-
-
-def _one_of(where: Table, key: str, known: set[str]) -> str | None:
-    value = where.optional_text(key)
-    if value is None or value in known:
-        return value
-    raise where.error(key, f"this study has no {key} {value!r}{suggestion(value, known)}")
+    return cell, replace(row.plan, profile=chip, options=options)
 
 
 def _tolerance(where: Table) -> Tolerance:

@@ -90,7 +90,7 @@ def _run_cell(lab: Lab, study: Study, cell: Cell, results: Store, progress: Prog
         outcome = Outcome(
             cell=cell,
             host=platform.node(),
-            finished=datetime.now(UTC).isoformat(timespec="seconds"),
+            finished_at=datetime.now(UTC).isoformat(timespec="seconds"),
             versions=versions,
             result=result,
         )

@@ -88,7 +88,7 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     cell: Cell
     host: str
-    finished: str  # ISO 8601
+    finished_at: str  # ISO 8601
     versions: dict[str, str]
     result: Result
 
@@ -119,6 +119,7 @@ class Results:
     manifest: Manifest
     finished: list[Finished]
     failures: dict[str, str] = field(default_factory=dict)
+    profile_files: list[Path] = field(default_factory=list)  # of those that are not installed
 
     @property
     def unfinished(self) -> list[Cell]:

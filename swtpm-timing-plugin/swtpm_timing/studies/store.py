@@ -1,6 +1,7 @@
 """A study's folder of results.
 
     study.json                 the cells that were asked for
+    profiles/                  a copy of each profile that was given as a file
     cells/ID/                  a finished cell: cell.json, and each guest's trace and console log
     cells/ID.failed/           a cell that failed: error.txt, and the same logs
 
@@ -10,15 +11,16 @@ A cell's folder appears whole, by a rename, so an interruption costs only the ce
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
-from swtpm_timing import outfile, traces
-from swtpm_timing.errors import Error, InputError
+from swtpm_timing import formats, outfile, traces
+from swtpm_timing.errors import Error, InputError, blamed
+from swtpm_timing.profiles import Profile, toml_writer
 from swtpm_timing.scenarios.results import Phase, Result
 from swtpm_timing.studies.results import (
     FORMAT,
@@ -29,11 +31,14 @@ from swtpm_timing.studies.results import (
     Results,
     Workload,
 )
+from swtpm_timing.textfile import read_text
 
 MANIFEST = "study.json"
 OUTCOME = "cell.json"
 ERROR = "error.txt"
+MAX_BYTES = 64 << 20
 
+_PROFILES = "profiles"
 _TRACE = ".trace.jsonl"
 _T = TypeVar("_T")
 
@@ -78,12 +83,17 @@ class Store:
             if self.has(cell):
                 place = self.place_of(cell)
                 outcome = read(place / OUTCOME, Outcome)
+                if outcome.cell != cell:
+                    raise InputError(
+                        f"{place / OUTCOME}: this is not the cell that {MANIFEST} names"
+                    )
                 guests = {guest for phase in outcome.result.phases for guest in phase.seqs}
                 files = {guest: place / f"{guest}{_TRACE}" for guest in sorted(guests)}
                 finished.append(Finished(outcome, files))
             elif failure := self.failure_of(cell):
                 failures[cell.id] = failure
-        return Results(manifest, finished, failures)
+        copies = sorted((self.folder / _PROFILES).glob("*.toml"))
+        return Results(manifest, finished, failures, copies)
 
     def _cleared(self, cell: Cell, suffix: str) -> Path:
         shutil.rmtree(self.place_of(cell, suffix), ignore_errors=True)
@@ -91,7 +101,9 @@ class Store:
 
 
 @contextmanager
-def opened(folder: Path, manifest: Manifest) -> Iterator[Store]:
+def opened(
+    folder: Path, manifest: Manifest, own_profiles: Iterable[Profile] = ()
+) -> Iterator[Store]:
     """Take a folder for one run. Cells of earlier runs stay, also those no longer asked for."""
     folder.mkdir(parents=True, exist_ok=True)
     lock = os.open(folder, os.O_RDONLY)
@@ -105,6 +117,9 @@ def opened(folder: Path, manifest: Manifest) -> Iterator[Store]:
         elif any(not path.name.startswith(".") for path in folder.iterdir()):
             raise InputError(f"{folder} holds other files: give the results a folder of their own")
         write(folder / MANIFEST, manifest)
+        shutil.rmtree(folder / _PROFILES, ignore_errors=True)
+        for profile in own_profiles:
+            toml_writer.write_whole(profile, folder / _PROFILES / f"{profile.name}.toml")
         (folder / "cells").mkdir(exist_ok=True)
         yield Store(folder)
     finally:
@@ -129,22 +144,13 @@ def write(path: Path, value: Manifest | Outcome) -> None:
         file.write(msgspec.json.format(msgspec.json.encode(value)).decode() + "\n")
 
 
-class _Format(msgspec.Struct):
-    format: int
-
-
 def read(path: Path, kind: type[_T]) -> _T:
+    content = read_text(path, MAX_BYTES)
     try:
-        content = path.read_text("utf-8-sig")
-        if (version := msgspec.json.decode(content, type=_Format).format) != FORMAT:
-            raise InputError(f"format {version} is not known; upgrade swtpm-timing")
-        return msgspec.json.decode(content, type=kind)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        with blamed(path):
+            return formats.decode_json(content, kind, FORMAT)
+    except ValueError as error:
         raise InputError(f"{path}: not a study's result: {error}") from None
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
 
 
 def _of_trace(trace: traces.Trace) -> Results:
@@ -162,7 +168,12 @@ def _of_trace(trace: traces.Trace) -> Results:
     header, options = trace.header, trace.options
     elapsed_ms = max((last.time - first.time) * 1000 + last.delivered_ms, tpm.delivered_ms)
     phase = Phase(
-        *("all", "trusted", None, elapsed_ms, elapsed_ms - tpm.delivered_ms, tpm),
+        name="all",
+        kind="trusted",
+        refusal=None,
+        elapsed_ms=elapsed_ms,
+        other_ms=elapsed_ms - tpm.delivered_ms,
+        tpm=tpm,
         seqs={"tpm": (1, tpm.count + 1)},
         time=first.time,
     )
@@ -170,7 +181,7 @@ def _of_trace(trace: traces.Trace) -> Results:
     result = Result("trace", version, profile, digest, options, {}, "", "", [phase], tpm, {})
     cell = Cell("0" * 16, Workload("trace", version, {}), profile, digest, options, 1)
     outcome = Outcome(
-        cell=cell, host="", finished="", versions=header.get("versions", {}), result=result
+        cell=cell, host="", finished_at="", versions=header.get("versions", {}), result=result
     )
     manifest = Manifest(name=trace.path.name, cells=[cell])
     return Results(manifest, [Finished(outcome, {"tpm": trace.path})])

@@ -1,4 +1,4 @@
-"""What the plugin recorded. docs/traces.md describes the file."""
+"""What the plugin recorded. docs/formats.md describes the file."""
 
 from swtpm_timing.traces.reader import Record, Trace, TruncatedTraceWarning, read, recent
 from swtpm_timing.traces.repricing import reprice

@@ -9,7 +9,8 @@ from typing import IO, Annotated, Any, Literal
 
 import msgspec
 
-from swtpm_timing.errors import InputError
+from swtpm_timing import formats
+from swtpm_timing.errors import InputError, blamed
 from swtpm_timing.options import Options
 from swtpm_timing.pricing import Work
 
@@ -64,15 +65,12 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=F
         )
 
 
-class _Format(msgspec.Struct):
-    format: int
-
-
 class _Header(msgspec.Struct):
     profile: str
     digest: str
     options: Options
     tpm_version: Literal["1.2", "2.0"]
+    versions: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -121,15 +119,11 @@ def read(path: Path) -> Trace:
     if not line:
         raise InputError(f"{path}: the file is empty; a trace begins with a header line")
     try:
-        version = msgspec.json.decode(line, type=_Format).format
-        if version != FORMAT:
-            raise InputError(f"trace format {version} is not known; upgrade swtpm-timing")
-        header = msgspec.json.decode(line, type=_Header)
-    except (msgspec.DecodeError, RecursionError) as error:
+        with blamed(path):
+            header = formats.decode_json(line, dict[str, Any], FORMAT)
+            return Trace(path, header, msgspec.convert(header, _Header).options)
+    except (ValueError, msgspec.ValidationError) as error:
         raise InputError(f"{path}: not a trace: its first line is no header ({error})") from None
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    return Trace(path, msgspec.json.decode(line), header.options)
 
 
 def _open(path: Path) -> IO[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from swtpm_timing import table
+from swtpm_timing import profiles, table
 from swtpm_timing.options import Options
 from swtpm_timing.profiles import Profile
 from swtpm_timing.traces.reader import Record, Trace
@@ -31,7 +31,7 @@ def reprice(records: Iterable[Record], profile: Profile, options: Options) -> It
 def repriced_header(trace: Trace, profile: Profile, options: Options) -> dict[str, Any]:
     return trace.header | {
         "profile": profile.name,
-        "digest": table.digest(profile),
+        "digest": profiles.digest(profile),
         "options": asdict(options),
         "recorded_under": trace.header.get("recorded_under", trace.header["profile"]),
     }

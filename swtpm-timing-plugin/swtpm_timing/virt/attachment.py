@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import libvirt
 
-from swtpm_timing import extension_files
+from swtpm_timing import extension_files, table
 from swtpm_timing.errors import Error, InputError
 from swtpm_timing.virt import connection, figures, layout, metadata, status, tables
 from swtpm_timing.virt.metadata import Settings
@@ -37,12 +37,19 @@ def attach_live(domain: libvirt.virDomain, settings: Settings) -> Settings:
     settings = replace(
         before, profile=settings.profile, options=settings.options, faults=settings.faults
     )
-    compiled = tables.compile_for(connection.definition(domain, as_running=True), settings)
+    running = connection.definition(domain, as_running=True)
+    compiled = tables.compile_for(running, settings)
+    note = figures.note(compiled, figures.noted(running).get("extensions_digest"))
     files = status.files_of(domain)
     if not os.access(files.folder, os.W_OK):
         raise Error(f"changing a running VM writes to {files.folder}: use sudo")
+    if not table.same_plugin_reads(files.table.read_text("utf-8"), compiled):
+        raise Error(
+            f"{domain.name()} started under another release of swtpm-timing, whose plugin cannot"
+            " take this change: leave out --live, then shut the VM down and start it"
+        )
     _set(domain, metadata.NAMESPACE, _bare_xml(settings), libvirt.VIR_DOMAIN_AFFECT_LIVE)
-    _set(domain, figures.NAMESPACE, figures.note(compiled), libvirt.VIR_DOMAIN_AFFECT_LIVE)
+    _set(domain, figures.NAMESPACE, note, libvirt.VIR_DOMAIN_AFFECT_LIVE)
     tables.publish(files.table, compiled)
     return settings
 

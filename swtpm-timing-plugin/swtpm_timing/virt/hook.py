@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from xml.etree import ElementTree
 
-from swtpm_timing import plugin, stock
+from swtpm_timing import extension_files, plugin, stock
 from swtpm_timing.errors import Error
 from swtpm_timing.virt import companion, figures, layout, metadata, selinux, tables
 from swtpm_timing.virt.layout import VmFiles
@@ -30,8 +30,9 @@ def run(operation: str, domain: ElementTree.Element) -> None:
         return
     uuid = domain.findtext("uuid", "")
     files = VmFiles.system(uuid) if os.geteuid() == 0 else VmFiles.session(uuid)
+    code = extension_files.digest(settings.extensions)
     if operation == "migrate":
-        figures.require_same(domain, tables.compile_for(domain, settings))
+        figures.require_same(domain, tables.compile_for(domain, settings), code)
     elif operation == "prepare":
         owner = layout.swtpm_account().pw_uid if os.geteuid() == 0 else os.geteuid()
         compiled = tables.compile_for(domain, settings)
@@ -44,7 +45,7 @@ def run(operation: str, domain: ElementTree.Element) -> None:
         selinux.relabel(files.folder.parent, files.trace.parent)
     else:
         pid = _verify(files)
-        note = figures.note(files.table.read_text("utf-8"))
+        note = figures.note(files.table.read_text("utf-8"), code)
         setting = [uuid, figures.NAMESPACE, "--live", "--key", figures.PREFIX, "--set", note]
         companion.start(files.saving, pid, domain.findtext("name", ""), setting)
 

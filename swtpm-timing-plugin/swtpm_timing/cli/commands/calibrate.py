@@ -19,6 +19,7 @@ from swtpm_timing.tpm.identity import identify
 from swtpm_timing.tpm.tcti import TctiConnection
 from swtpm_timing.tpm.tpm12 import WELL_KNOWN_SECRET
 
+_FORMAT = 1
 _SECRET = click.Choice(["well-known", "ask"])
 _MAX_SAMPLES = 100_000
 _VAGUE = 0.1
@@ -103,7 +104,9 @@ def command(
     rows = report.rows(found, profile)
     _warn_of_weak_points(found)
     if as_json:
-        print_json({"profile": str(output), **profile.labels, **_results(found, rows)})
+        print_json(
+            {"format": _FORMAT, "profile": str(output), **profile.labels, **_results(found, rows)}
+        )
     else:
         _print(found, rows)
 

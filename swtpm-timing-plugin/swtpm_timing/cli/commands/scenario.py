@@ -54,7 +54,8 @@ def list_(as_json: bool) -> None:
 @click.argument("name", shell_complete=completion.scenarios)
 @click.option(
     "--profile",
-    help="The chip, by name.  [default: stock swtpm, with no trace]",
+    metavar="NAME|FILE",
+    help="The chip.  [default: stock swtpm, with no trace]",
     shell_complete=completion.profiles,
 )
 @click.option(

@@ -62,9 +62,10 @@ class Chip:
         )
 
 
-def chips(tpm_versions: set[str], scale: float) -> dict[str, Chip]:
-    """Return every installed chip of these versions, by name."""
+def chips(tpm_versions: set[str], scale: float, own: Iterable[Profile] = ()) -> dict[str, Chip]:
+    """Return every chip of these versions, by name: the installed ones, and a study's own."""
     found = [profiles.find(name) for name in profiles.names() if name != _NO_CHIP]
+    found += own
     return {one.name: Chip(one, scale) for one in found if one.tpm_version in {None, *tpm_versions}}
 
 

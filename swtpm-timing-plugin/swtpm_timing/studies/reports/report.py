@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from swtpm_timing import table
+from swtpm_timing import profiles
 from swtpm_timing.studies import budgets, checks
 from swtpm_timing.studies.checks import Check
 from swtpm_timing.studies.reports import findings, ranking, series, tally
@@ -40,7 +40,7 @@ class Provenance:
     image_digest: str
     accelerator: str
     host: str
-    finished: str
+    finished_at: str
     versions: dict[str, str]
 
 
@@ -61,7 +61,8 @@ class Report:
 def build(results: Results) -> Report:
     timed = [run.cell for run in results.finished if run.cell.profile]
     versions = {cell.workload.tpm_version for cell in timed}
-    chips = ranking.chips(versions, timed[0].options.scale) if timed else {}
+    own = map(profiles.load, results.profile_files)
+    chips = ranking.chips(versions, timed[0].options.scale, own) if timed else {}
     timelines = {key: Timeline(runs[0].result.phases) for key, runs in results.series().items()}
     by_workload: dict[Workload, list[Finished]] = {}
     for run in results.finished:
@@ -117,7 +118,7 @@ def _provenance(run: Finished) -> Provenance:
         image_digest=result.image_digest,
         accelerator=result.accelerator,
         host=outcome.host,
-        finished=outcome.finished,
+        finished_at=outcome.finished_at,
         versions=outcome.versions,
     )
 
@@ -145,7 +146,7 @@ def _notes(results: Results, chips: dict[str, Chip]) -> Iterator[str]:
         yield "A guest's image was rebuilt during the study, so its cells did not all start alike."
     digests = {run.cell.profile: run.cell.profile_digest for run in runs}
     for name, chip in chips.items():
-        if name in digests and digests[name] != table.digest(chip.profile):
+        if name in digests and digests[name] != profiles.digest(chip.profile):
             yield f"{name} has changed since the run. The ranking and findings use it as it is now."
 
 

@@ -12,4 +12,4 @@ def command(names: tuple[str, ...]) -> None:
     for name in names or profiles.names():
         profile = profiles.load(name)
         table.pricer(profile, Options())
-        click.echo(f"{name}: ok, {table.digest(profile)}")
+        click.echo(f"{name}: ok, {profiles.digest(profile)}")

@@ -2,7 +2,7 @@ from dataclasses import asdict
 
 import click
 
-from swtpm_timing import operations, profiles, table
+from swtpm_timing import operations, profiles
 from swtpm_timing.cli import completion
 from swtpm_timing.cli.output import json_option, print_json, print_table
 from swtpm_timing.profiles import Figure, Profile, gaps
@@ -22,7 +22,7 @@ def command(name: str, everything: bool, as_json: bool) -> None:
         print_json(_as_json(profile, costs))
         return
 
-    for label, value in (profile.labels | {"digest": table.digest(profile)}).items():
+    for label, value in (profile.labels | {"digest": profiles.digest(profile)}).items():
         if value:
             click.echo(f"{label + ':':13}{value}")
     energy = ["mJ"] if profile.has_energy else []
@@ -72,7 +72,7 @@ def _cells(figure: Figure, sources: dict[str, int]) -> list[object]:
 def _as_json(profile: Profile, costs: dict[str, Figure]) -> dict[str, object]:
     return {
         **profile.labels,
-        "digest": table.digest(profile),
+        "digest": profiles.digest(profile),
         "operations": [asdict(time) for time in operations.times(profile)],
         "costs": {op: asdict(cost) | {"stated": op in profile.costs} for op, cost in costs.items()},
         "memory": {op: asdict(memory) for op, memory in profile.memory.items()},

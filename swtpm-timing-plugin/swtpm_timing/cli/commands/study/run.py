@@ -47,7 +47,7 @@ def command(
         _list(study, store.Store(folder), as_json)
         return
     others = hosts.read(inventory) if inventory else None
-    with store.opened(folder, study.manifest) as results:
+    with store.opened(folder, study.manifest, study.own_profiles) as results:
         for cell in study.manifest.cells if again else ():
             results.forget(cell)
         if others:

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from swtpm_timing import profiles, table, traces
+from swtpm_timing import profiles, traces
 from swtpm_timing.cli import completion
 from swtpm_timing.cli.output import json_option, print_json, print_table, warn
 from swtpm_timing.cli.timing_options import given_options, timing_options
@@ -77,7 +77,7 @@ def _chips(trace: traces.Trace, names: tuple[str, ...], everything: bool) -> lis
         chips += [p for p in map(profiles.find, profiles.names()) if p.tpm_version == version]
     if not chips:
         chips = [profiles.find(trace.header["profile"])]
-        if table.digest(chips[0]) != trace.header["digest"]:
+        if profiles.digest(chips[0]) != trace.header["digest"]:
             warn(f"the figures of {chips[0].name} are not those that this trace was charged by")
     for chip in chips:
         chip.require_version(version)

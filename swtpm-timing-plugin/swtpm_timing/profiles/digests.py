@@ -1,0 +1,58 @@
+"""Identifies a profile's figures, in a way that no later release may change.
+
+Results, saved VMs and hosts that migrate to each other hold these digests. So a digest is of what
+the files say, and never of what this release fills in or works out. A key that a later format adds
+must be left out wherever a profile does not use it.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping
+
+from swtpm_timing.profiles.model import CommandTime, Figure, Profile
+
+
+def digest(profile: Profile) -> str:
+    """Return a digest of all that a profile says about charges. Labels and sources are left out."""
+    commands = {}
+    for ancestor in profile.lineage:
+        # A command's correction is worked out under the costs of the file that states its time.
+        under = _sha256(_costs(ancestor))
+        for time in ancestor.own_commands:
+            commands[" ".join(time.key)] = _command(time) | {"costs": under}
+    stated = {"costs": _costs(profile), "commands": commands, "unfit": profile.unfit_ops}
+    return f"sha256:{_sha256(stated)}"
+
+
+def _sha256(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def _costs(profile: Profile) -> dict[str, object]:
+    return {op: _figure(figure) for op, figure in profile.costs.items()}
+
+
+def _command(time: CommandTime) -> dict[str, object]:
+    slopes = {"in_byte_ms": time.in_byte_ms, "in_byte_mj": time.in_byte_mj}
+    return _figure(time.figure) | _numbers(slopes) | {"work": _numbers(time.work.counts)}
+
+
+def _figure(figure: Figure) -> dict[str, object]:
+    said: dict[str, object] = {"time_ms": _exact(figure.time_ms), "basis": figure.basis}
+    if figure.energy_mj is not None:
+        said["energy_mj"] = _exact(figure.energy_mj)
+    if figure.min_ms is not None:
+        said["min_ms"] = _exact(figure.min_ms)
+    elif figure.quantiles_ms:
+        said["quantiles_ms"] = {_exact(p): _exact(ms) for p, ms in figure.quantiles_ms.items()}
+    if figure.prime_search:
+        said["pool_primes"] = figure.pool_primes
+    return said
+
+
+def _numbers(values: Mapping[str, float]) -> dict[str, object]:
+    return {name: _exact(value) for name, value in values.items() if value}
+
+
+def _exact(number: float) -> str:
+    return float(number).hex()
