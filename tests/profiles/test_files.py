@@ -133,7 +133,7 @@ def test_a_loop_is_shown_whole(tmp_path):
 def test_line_ends_and_a_bom_do_not_matter(tmp_path):
     shipped = profiles.find("infineon-1.2")
     saved = "\ufeff" + shipped.path.read_text().replace("\n", "\r\n")
-    assert profiles.digest(load(tmp_path, "chip.toml", saved)) == table.digest(shipped)
+    assert profiles.digest(load(tmp_path, "chip.toml", saved)) == profiles.digest(shipped)
 
 
 @pytest.mark.parametrize("name", ["../instant", "/etc/passwd", "", "a\nb", ".hidden"])
