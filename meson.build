@@ -7,25 +7,45 @@ project(
   default_options: ['c_std=c11', 'warning_level=3', 'buildtype=debugoptimized'],
 )
 
-python = import('python').find_installation(pure: false)
-package_dir = python.get_install_dir() / 'swtpm_timing'
+python = import('python').find_installation('python3', pure: false)
+if python.language_version().version_compare('<3.11')
+  error('swtpm-timing needs Python 3.11 or later')
+endif
+
+if get_option('wheel')
+  site_dir = python.get_install_dir()
+else
+  # Not lib/swtpm-timing: under /usr/local, `swtpm-timing libvirt install` makes that folder.
+  environment_dir = get_option('prefix') / 'lib/swtpm-timing-env'
+  site_dir = environment_dir / 'lib/python@0@/site-packages'.format(python.language_version())
+endif
+package_dir = site_dir / 'swtpm_timing'
+data_dir = package_dir / 'data'
 
 # Whole folders are installed, so that a new module, chip or scenario edits no build file.
-install_subdir('swtpm-timing-plugin/swtpm_timing', install_dir: python.get_install_dir())
-foreach folder : [
-  'ansible',
-  'measurements',
-  'profiles',
-  'scenarios',
-  'swtpm-timing-plugin/extensions',
-  'swtpm-timing-plugin/libvirt',
-  'vm-images',
-]
-  install_subdir(folder, install_dir: package_dir / 'data')
+foreach folder, destination : {
+  'ansible': data_dir,
+  'measurements': data_dir,
+  'profiles': data_dir,
+  'scenarios': data_dir,
+  'swtpm-timing-plugin/extensions': data_dir,
+  'swtpm-timing-plugin/libvirt': data_dir,
+  'swtpm-timing-plugin/swtpm_timing': site_dir,
+  'vm-images': data_dir,
+}
+  # Meson takes no patterns.
+  caches = run_command(
+    ['find', folder, '-mindepth', '1', '-type', 'd', '-printf', '%P/__pycache__ '],
+    check: true,
+  ).stdout().split()
+  install_subdir(folder, install_dir: destination, exclude_directories: ['__pycache__'] + caches)
 endforeach
-install_data('apt-packages.txt', install_dir: package_dir / 'data')
+install_data('apt-packages.txt', install_dir: data_dir)
 
 subdir('swtpm-timing-plugin/preload')
+if not get_option('wheel')
+  subdir('swtpm-timing-plugin/environment')
+endif
 if get_option('tests')
   subdir('tests/c')
 endif

@@ -25,6 +25,7 @@ _PACKAGES = ("ca-certificates", "sudo", "tini")
 _HOST_FILES = ("/etc/hosts", "/etc/resolv.conf", "/etc/pip.conf")
 _HOST_CERTIFICATES = Path("/usr/local/share/ca-certificates")
 _HOST_VARIABLES = ("http_proxy", "https_proxy", "no_proxy", "PIP_INDEX_URL", "TERM")
+_SAY_WHERE = """trap 'echo "failed: $BASH_COMMAND" >&2' ERR"""
 _PREPARE = f"""
 useradd --create-home --shell /bin/bash {USER}
 echo '{USER} ALL=(ALL) NOPASSWD: ALL' >/etc/sudoers.d/{USER}
@@ -59,17 +60,29 @@ class Chroot:
 
     def run(self, script: str, *, user: str = USER, env: Mapping[str, str] | None = None) -> None:
         """Run a bash script in the user's home. Its mounts and daemons end with it."""
-        command = self.command("tini", "--", *as_user(user, script, env))
-        status = subprocess.run(command, stdin=subprocess.DEVNULL, umask=0o022, check=False)
-        if status.returncode:
-            raise Error(f"this failed in the chroot, with status {status.returncode}:\n{script}")
+        call(self.command("tini", "--", *as_user(user, script, env)), script)
 
     def copy_source(self) -> None:
-        """Give the user a copy of the working tree at `CHECKOUT`, without what git ignores."""
+        """Give the user a copy of the working tree at `CHECKOUT`."""
         shutil.rmtree(self.path(CHECKOUT), ignore_errors=True)
-        ignored = shutil.ignore_patterns(".git", *_ignored_names())
-        shutil.copytree(SOURCE, self.path(CHECKOUT), symlinks=True, ignore=ignored)
+        copy_source(self.path(CHECKOUT))
         self.run(f"chown -R {USER}: {CHECKOUT}", user="root")
+
+
+def copy_source(destination: Path) -> None:
+    """Copy the working tree, without its history and what builds and tools have left in it."""
+
+    def ignored(folder: str, names: list[str]) -> set[str]:
+        at_the_top = (".git", ".venv", ".*_cache", "build") if Path(folder) == SOURCE else ()
+        return shutil.ignore_patterns("__pycache__", *at_the_top)(folder, names)
+
+    shutil.copytree(SOURCE, destination, symlinks=True, ignore=ignored)
+
+
+def call(command: list[str], what: str) -> None:
+    status = subprocess.run(command, stdin=subprocess.DEVNULL, umask=0o022, check=False).returncode
+    if status:
+        raise Error(f"this failed in the chroot, with status {status}:\n{what}")
 
 
 def as_user(user: str, script: str, env: Mapping[str, str] | None = None) -> list[str]:
@@ -79,7 +92,7 @@ def as_user(user: str, script: str, env: Mapping[str, str] | None = None) -> lis
     return [
         *("runuser", "--login", user, "--command", 'exec env "$@"', "--", "login"),
         *(f"{name}={value}" for name, value in variables.items()),
-        *("bash", "-euo", "pipefail", "-c", script),
+        *("bash", "-Eeuo", "pipefail", "-c", f"{_SAY_WHERE}\n{script}"),
     ]
 
 
@@ -131,7 +144,3 @@ def _bootstrap(suite: str) -> Path:
         steps.run(f"Building Debian {suite} with mmdebstrap, once", command, progress)
 
     return cache.entry(f"chroot-{suite}", [_PACKAGES, sources], make, progress)
-
-
-def _ignored_names() -> list[str]:
-    return [Path(line).name for line in (SOURCE / ".gitignore").read_text().split()]

@@ -46,7 +46,7 @@ preload = shared_module(
   install_dir: package_dir / 'lib',
 )
 
-shared_module(
+price = shared_module(
   'swtpm-timing-price',
   pricing_sources,
   'price-api.c',

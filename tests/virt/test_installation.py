@@ -117,3 +117,17 @@ def test_the_selinux_module_compiles(tmp_path, has_swtpm_policy):
     labels = (tmp_path / "file_contexts").read_text()
     assert f"{layout.RUN}(/.*)?\tsystem_u:object_r:swtpm_timing_data_t:s0" in labels
     assert (f"{layout.WRAPPER}\t--\tsystem_u:object_r:swtpm_exec_t" in labels) == has_swtpm_policy
+
+
+def test_a_hook_that_is_kept_without_its_python_refuses_only_timed_vms(tmp_path):
+    installation.place(tmp_path, python=tmp_path / "gone/python")
+    assert installation.remove(tmp_path, keep_hook=True)
+    hook = layout.under(tmp_path, layout.HOOK)
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == [hook]
+    timed = '<domain><metadata><t:timing xmlns:t="urn:swtpm-timing:1"/></metadata></domain>'
+    for operation in ("prepare", "start", "migrate"):
+        succeed(run(hook, "vm", operation, input="<domain/>"))
+        refused = run(hook, "vm", operation, input=timed)
+        assert refused.returncode
+        assert "the package is broken or gone" in refused.stderr
+    succeed(run(hook, "vm", "release", input=timed))

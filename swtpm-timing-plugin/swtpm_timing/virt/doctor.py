@@ -1,5 +1,6 @@
 """Finds the ways in which an installation can fail to time a VM that asks for it."""
 
+import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import libvirt
 
 from swtpm_timing import paths, stock
 from swtpm_timing.errors import Error, InputError
-from swtpm_timing.virt import connection, host, installation, layout, selinux, status
+from swtpm_timing.virt import companion, connection, host, installation, layout, selinux, status
 
 _REINSTALL = "run `swtpm-timing libvirt install`"
 _PARTS = {"hook": layout.HOOK, "wrapper": layout.WRAPPER, "plugin": layout.LIBRARY}
@@ -38,7 +39,9 @@ def examine(daemon: libvirt.virConnect) -> Iterator[Finding]:
         yield Finding("a timed test VM", _probe_problem(daemon))
     for vm in sorted(map(status.of, daemon.listAllDomains()), key=lambda vm: vm.name):
         if vm.configured or vm.live or vm.problem:
-            yield Finding(f"VM {vm.name}", vm.problem or _idle_settings(vm))
+            yield Finding(
+                f"VM {vm.name}", vm.problem or _idle_settings(vm) or _companion_problem(vm, root)
+            )
 
 
 def _file_problem(root: Path, path: Path) -> str | None:
@@ -81,3 +84,18 @@ def _idle_settings(vm: status.Status) -> str | None:
             " trace_mib, then shut the VM down and start it"
         )
     return None
+
+
+def _companion_problem(vm: status.Status, root: Path) -> str | None:
+    if not vm.live:
+        return None
+    program = os.fsencode(f"/{Path(companion.__file__).name}\0")
+    for process in (root / "proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):  # It has just ended.
+            arguments = (process / "cmdline").read_bytes()
+            if program in arguments and vm.uuid.encode() in arguments:
+                return None
+    return (
+        "its companion process has ended, so a save or a migration may lose a TPM reply:"
+        " shut the VM down and start it again"
+    )

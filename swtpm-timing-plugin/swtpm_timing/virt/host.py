@@ -40,10 +40,7 @@ def install(progress: Progress) -> bool:
     with connection.connect(_URI):
         pass  # With no libvirtd to ask, change nothing.
     progress(f"Installing {layout.HOOK}, {layout.WRAPPER} and {layout.LIBRARY}")
-    changed = installation.place(_ROOT)
-    _reload_apparmor()
-    selinux.load(layout.SELINUX_MODULE)
-    selinux.relabel(layout.HOOK, layout.WRAPPER, layout.LIBRARY.parent, layout.RUN, layout.TRACES)
+    changed = _place()
     progress("Starting a small paused VM, to see that libvirtd uses them")
     if not (unused := _probe_host()):
         return changed
@@ -66,10 +63,21 @@ def install(progress: Progress) -> bool:
     return True
 
 
-def uninstall(*, force: bool) -> bool:
-    """Remove the installation, and return whether there was one. libvirtd needs no restart."""
+def refresh() -> bool:
+    """Bring an installation up to this release, without libvirtd. Return whether it changed."""
     _require_root()
-    if not force:
+    if not layout.HOOK.exists():
+        raise Error("nothing is installed: run `swtpm-timing libvirt install`")
+    return _place()
+
+
+def uninstall(*, force: bool, keep_hook: bool = False) -> bool:
+    """Remove the installation, and return whether there was one. libvirtd needs no restart.
+
+    A hook that is kept refuses the VMs that ask for a profile.
+    """
+    _require_root()
+    if not force and not keep_hook:
         try:
             timed = [name for name, asks in _list_vms(0).items() if asks]
         except Error as error:
@@ -79,7 +87,7 @@ def uninstall(*, force: bool) -> bool:
                 f"these VMs ask for a profile, and would silently run without it: "
                 f"{', '.join(sorted(timed))}. Detach and stop them first, or use --force"
             )
-    removed = installation.remove(_ROOT)
+    removed = installation.remove(_ROOT, keep_hook=keep_hook)
     if removed:
         _reload_apparmor()
         selinux.unload()
@@ -95,6 +103,14 @@ def writable_by_others() -> Path | None:
             if facts.st_uid != 0 or (facts.st_mode & 0o1002) == 0o0002:
                 return path
     return None
+
+
+def _place() -> bool:
+    changed = installation.place(_ROOT)
+    _reload_apparmor()
+    selinux.load(layout.SELINUX_MODULE)
+    selinux.relabel(layout.HOOK, layout.WRAPPER, layout.LIBRARY.parent, layout.RUN, layout.TRACES)
+    return changed
 
 
 def _require_root() -> None:

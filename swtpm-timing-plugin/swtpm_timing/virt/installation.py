@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import shlex
 import shutil
@@ -9,7 +10,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from swtpm_timing import paths, stock
+from swtpm_timing import outfile, paths, stock
 from swtpm_timing.errors import Error
 from swtpm_timing.virt import layout, metadata
 
@@ -18,6 +19,7 @@ APPARMOR = Path("/etc/apparmor.d")
 _TEMPLATES = paths.DATA / "libvirt"
 # Lists the folders and shared files that were not there before, for `remove`.
 _RECORD = layout.LIBRARY.with_name("installation.json")
+_FORMAT = 1
 # Each of libvirt's AppArmor files includes its namesake under `local`, for additions like ours.
 _APPARMOR_FILES = ("usr.sbin.libvirtd", "abstractions/libvirt-qemu")
 _BEGIN, _END = b"\n# BEGIN swtpm-timing\n", b"# END swtpm-timing\n"
@@ -45,7 +47,7 @@ def place(root: Path, python: Path | None = None) -> bool:
     for path in (*contents, *rules):
         created += layout.make_folder(layout.under(root, path.parent))
     created += [new for path in rules if not (new := layout.under(root, path)).exists()]
-    record = {"version": 1, "created": [str(path.relative_to(root)) for path in created]}
+    record = {"format": _FORMAT, "created": [str(path.relative_to(root)) for path in created]}
     _replace(layout.under(root, _RECORD), json.dumps(record).encode(), 0o644)
     for path, block in rules.items():
         target = layout.under(root, path)
@@ -55,10 +57,11 @@ def place(root: Path, python: Path | None = None) -> bool:
     return _state(root, [*contents, *rules]) != before
 
 
-def remove(root: Path) -> bool:
+def remove(root: Path, *, keep_hook: bool = False) -> bool:
     """Undo `place`. Traces stay. Return whether anything was installed."""
     created = _created(root)
-    files = [layout.under(root, path) for path in (layout.HOOK, layout.WRAPPER)]
+    scripts = [layout.WRAPPER] if keep_hook else [layout.HOOK, layout.WRAPPER]
+    files = [layout.under(root, path) for path in scripts]
     files = [script for script in files if not _is_foreign(script)]
     files += [layout.under(root, path) for path in (layout.LIBRARY, layout.SELINUX_MODULE, _RECORD)]
     installed = any(path.exists() for path in files)
@@ -129,7 +132,6 @@ def _without_our_rules(local: Path) -> bytes:
 
 def _replace(path: Path, content: bytes, mode: int) -> None:
     """Write by renaming, because a running swtpm has the old library mapped."""
-    draft = path.with_name(f".{path.name}.new")
-    draft.write_bytes(content)
-    draft.chmod(mode)
-    draft.replace(path)
+    with outfile.replacing(path) as file:
+        file.buffer.write(content)
+        os.fchmod(file.fileno(), mode)

@@ -25,9 +25,23 @@ def install() -> None:
 
 
 @command.command()
+def refresh() -> None:
+    """Update the hook, wrapper and plugin after an upgrade.
+
+    Starts no VM and restarts nothing. A running VM keeps the plugin that it started with.
+    """
+    outcome = "Updated" if host.refresh() else "Already up to date"
+    click.echo(f"{outcome}: libvirt's hook, wrapper and plugin for timed TPMs.")
+
+
+@command.command()
 @click.option("--force", is_flag=True, help="Even if VMs still ask for a profile.")
-def uninstall(force: bool) -> None:
+@click.option("--keep-hook", is_flag=True, help="Leave the hook, which then refuses such VMs.")
+def uninstall(force: bool, keep_hook: bool) -> None:
     """Remove what `install` put on the host."""
-    click.echo("Uninstalled." if host.uninstall(force=force) else "Nothing was installed.")
+    removed = host.uninstall(force=force, keep_hook=keep_hook)
+    click.echo("Uninstalled." if removed else "Nothing was installed.")
+    if keep_hook and layout.HOOK.exists():
+        click.echo(f"{layout.HOOK} remains: VMs that ask for a profile will not start.")
     if layout.TRACES.exists():
         click.echo(f"Traces remain in {layout.TRACES}.")
