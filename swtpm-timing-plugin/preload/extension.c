@@ -5,11 +5,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "extension-runner.h"
 #include "extension-state.h"
+#include "guard.h"
 #include "intercept.h"
+#include "log.h"
 #include "meter.h"
 #include "refuse.h"
 
@@ -19,7 +20,6 @@
 #define HEADER_SIZE 10
 #define MAX_COMMAND_SIZE 4096
 
-#define TPM2_RC_FAILURE 0x101
 #define TPM2_RC_MEMORY 0x904
 
 static struct claim {
@@ -90,23 +90,10 @@ static const struct claim *claim_of(struct bytes request)
     return NULL;
 }
 
-static struct bytes error_response(uint32_t tpm12_code, uint32_t tpm2_code)
-{
-    static uint8_t response[HEADER_SIZE] = {[5] = HEADER_SIZE};
-    uint32_t code = running.tpm2 ? tpm2_code : tpm12_code;
-
-    response[0] = running.tpm2 ? 0x80 : 0x00;
-    response[1] = running.tpm2 ? 0x01 : 0xc4;
-    response[8] = (uint8_t)(code >> 8);
-    response[9] = (uint8_t)code;
-    return (struct bytes){response, sizeof response};
-}
-
 static struct bytes fail(const char *cause, size_t length)
 {
-    dprintf(STDERR_FILENO, "swtpm-timing: an extension failed command %#x: %.*s\n",
-            running.claim->code, (int)length, cause);
-    return error_response(TPM_FAIL, TPM2_RC_FAILURE);
+    log_line("an extension failed command %#x: %.*s", running.claim->code, (int)length, cause);
+    return wire_failure(running.tpm2);
 }
 
 static struct bytes run_in_libtpms(struct bytes request)
@@ -117,10 +104,10 @@ static struct bytes run_in_libtpms(struct bytes request)
     uint32_t size = 0;
 
     if (request.size > sizeof command)
-        return error_response(TPM_FAIL, TPM2_RC_FAILURE);
+        return wire_failure(running.tpm2);
     memcpy(command, request.data, request.size);
     if (REAL(TPMLIB_Process)(&response, &size, &capacity, command, (uint32_t)request.size))
-        return error_response(TPM_FAIL, TPM2_RC_FAILURE);
+        return wire_failure(running.tpm2);
     return (struct bytes){response, size};
 }
 
@@ -153,7 +140,7 @@ static struct bytes call(struct bytes request)
     add_ops(running.work.counts, work->counts);
     if (wire_code(request) == running.claim->code)
         memcpy(running.work.variant, work->variant, NAME_SIZE);
-    return response;
+    return guard_objects(request, work) ? wire_failure(running.tpm2) : response;
 }
 
 static struct bytes conclude(const struct table *table, const struct message *done)
@@ -168,7 +155,7 @@ static struct bytes conclude(const struct table *table, const struct message *do
     memcpy(counts, done->parts[3].data, sizeof counts);
     for (int op = 0; op < OP_COUNT; op++) {
         if (counts[op] && table->costs[op].exceeds_ram)
-            return error_response(TPM_RESOURCES, TPM2_RC_MEMORY);
+            return wire_error(running.tpm2, TPM_RESOURCES, TPM2_RC_MEMORY);
     }
     add_ops(running.work.counts, counts);
     if (done->parts[0].size > REAL(TPMLIB_SetBufferSize)(0, NULL, NULL))

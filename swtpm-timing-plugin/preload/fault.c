@@ -33,7 +33,7 @@ struct injection fault_inject(const struct table *table, struct fault_counts *co
     return injection;
 }
 
-void fault_response(enum answer answer, bool tpm2, uint8_t response[FAULT_RESPONSE_SIZE])
+struct bytes fault_response(enum answer answer, bool tpm2)
 {
     /* TPM 1.2 has only TPM_RETRY and TPM_DOING_SELFTEST. */
     static const uint16_t codes[ANSWER_COUNT][2] = {
@@ -42,11 +42,6 @@ void fault_response(enum answer answer, bool tpm2, uint8_t response[FAULT_RESPON
         [ANSWER_YIELDED] = {0x800, 0x908},
         [ANSWER_NV_RATE] = {0x800, 0x920},
     };
-    static const uint16_t tags[2] = {0x00c4, 0x8001};
-    uint16_t tag = tags[tpm2];
-    uint16_t code = codes[answer][tpm2];
-    const uint8_t bytes[] = {tag >> 8, tag & 0xff, 0,         0,          0, FAULT_RESPONSE_SIZE,
-                             0,        0,          code >> 8, code & 0xff};
 
-    memcpy(response, bytes, sizeof bytes);
+    return wire_error(tpm2, codes[answer][0], codes[answer][1]);
 }

@@ -4,6 +4,7 @@
 #include <stdint.h>
 
 #include "table.h"
+#include "wire.h"
 
 /* What the faults do to one command. */
 struct injection {
@@ -20,6 +21,4 @@ struct fault_counts {
 struct injection fault_inject(const struct table *table, struct fault_counts *counts,
                               const char *command);
 
-#define FAULT_RESPONSE_SIZE 10
-
-void fault_response(enum answer answer, bool tpm2, uint8_t response[FAULT_RESPONSE_SIZE]);
+struct bytes fault_response(enum answer answer, bool tpm2);

@@ -8,6 +8,8 @@
 #define CIPHER_BLOCK_SIZE 16
 #define SHA1_SIZE 20
 
+static const size_t digest_sizes[HASH_COUNT] = {SHA1_SIZE, 32, 48, 64};
+
 /* swtpm runs one command at a time. */
 static struct {
     bool running;
@@ -18,6 +20,9 @@ static struct {
     char cipher[NAME_SIZE];
     size_t cipher_bytes;
     bool derived_key;
+    bool saw_public_key_work;
+    const char *missed;
+    bool sum_begun;
     int last_ecc_op;            /* 0 if none */
     const void *self_test_hash; /* the context that hashes a test vector */
     uint64_t last_hash_bytes;
@@ -94,8 +99,6 @@ void meter_hash_update(enum hash hash, const void *context, size_t buffered, str
 /* RFC 2104: an HMAC ends with a hash of just two pieces, the padded key and the inner digest. */
 static bool ends_hmac(enum hash hash, uint64_t total_bytes)
 {
-    static const size_t digest_sizes[HASH_COUNT] = {SHA1_SIZE, 32, 48, 64};
-
     return meter.last_updates[0] == block_size(hash) &&
            meter.last_updates[1] == digest_sizes[hash] &&
            total_bytes == block_size(hash) + digest_sizes[hash];
@@ -143,22 +146,33 @@ void meter_rsa(enum rsa_op op, int bits, const char *padding)
 {
     enum rsa_size size = rsa_size_of((uint32_t)bits);
 
+    meter.saw_public_key_work = true;
     add(OP_RSA(op, size), 1);
     use_key(rsa_key_names[size], op == RSA_KEYGEN || op == RSA_DERIVE);
     meter.used.padding = padding;
 }
 
 /* OpenSSL pads out of our sight. RFC 8017, 7.1: the label's digest, and MGF1 for the two masks. */
-void meter_oaep(int bits, enum hash hash, size_t digest_size)
+void meter_oaep(int bits, enum hash hash)
 {
+    size_t digest_size = digest_sizes[hash];
     size_t modulus_size = ((size_t)bits + 7) / 8;
 
-    if (digest_size == 0 || modulus_size <= digest_size)
+    if (modulus_size <= digest_size)
         return;
     size_t masked_size = modulus_size - digest_size - 1;
     size_t mask_digests = (masked_size + digest_size - 1) / digest_size;
     add(OP_HASH(hash), 1 + mask_digests * padded_blocks(hash, digest_size + 4) +
                            padded_blocks(hash, masked_size + 4));
+}
+
+/* KDFe, which libtpms 0.10 leaves to OpenSSL. SP 800-56C: each digest is of a counter and the
+ * input. */
+void meter_kdf(enum hash hash, size_t input_size, size_t output_size)
+{
+    size_t digests = (output_size + digest_sizes[hash] - 1) / digest_sizes[hash];
+
+    add(OP_HASH(hash), digests * padded_blocks(hash, 4 + input_size));
 }
 
 /*
@@ -180,9 +194,22 @@ void meter_ecc(enum ecc_op op, enum curve curve)
 {
     if (op == ECC_MULTIPLY && wire_creates_object(meter.request))
         op = ECC_KEYGEN;
+    meter.saw_public_key_work = true;
     meter.last_ecc_op = OP_ECC(op, curve);
     add(meter.last_ecc_op, 1);
     meter_curve_used(curve);
+}
+
+/* SM2's key exchange needs 1P + xQ. libtpms 0.9 asks for that sum, and 0.10 for its two products.
+ */
+void meter_product(enum curve curve, bool by_one)
+{
+    bool ends_sum = meter.sum_begun;
+
+    if (ends_sum)
+        take_back(meter.last_ecc_op, 1);
+    meter.sum_begun = by_one && !ends_sum;
+    meter_ecc(ends_sum ? ECC_VERIFY : ECC_MULTIPLY, curve);
 }
 
 /* The last curve, since a self-test's comes before the command's own. */
@@ -200,4 +227,24 @@ void meter_cipher(const char *cipher, int key_bits, const char *mode, bool encry
                        encrypt ? "encrypt" : "decrypt");
         meter.used.cipher = meter.cipher;
     }
+}
+
+void meter_self_test(void)
+{
+    meter.saw_public_key_work = true;
+}
+
+void meter_miss(const char *what)
+{
+    meter.missed = what;
+}
+
+const char *meter_missed(void)
+{
+    return meter.missed;
+}
+
+bool meter_saw_public_key_work(void)
+{
+    return meter.saw_public_key_work;
 }

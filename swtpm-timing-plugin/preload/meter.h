@@ -20,11 +20,23 @@ void meter_hash_update(enum hash hash, const void *context, size_t buffered, str
 void meter_hash_final(enum hash hash, const void *context, uint64_t total_bytes);
 
 void meter_rsa(enum rsa_op op, int bits, const char *padding);
-void meter_oaep(int bits, enum hash hash, size_t digest_size);
+void meter_oaep(int bits, enum hash hash);
+void meter_kdf(enum hash hash, size_t input_size, size_t output_size);
 void meter_modular_power(int modulus_bits);
 void meter_ecc(enum ecc_op op, enum curve curve);
+void meter_product(enum curve curve, bool by_one);
 void meter_curve_used(enum curve curve);
 void meter_cipher(const char *cipher, int key_bits, const char *mode, bool encrypt, size_t size);
+
+/* Public-key work that is a self-test's, and is not counted. */
+void meter_self_test(void);
+
+/* Work that no op stands for. `what` must be a constant. */
+void meter_miss(const char *what);
+
+/* These two tell of the latest command. The first returns NULL if nothing was missed. */
+const char *meter_missed(void);
+bool meter_saw_public_key_work(void);
 
 void meter_state_stored(size_t size);
 void meter_state_loaded(size_t size);

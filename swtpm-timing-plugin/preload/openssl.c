@@ -4,11 +4,14 @@
  *
  * Only calls that libtpms itself makes during a command count. That leaves out
  * what OpenSSL does inside a call, and swtpm's encryption of the stored state.
+ * imports.c refuses a libtpms that has other ways to work.
  * It relies on these functions making no tail calls; see meson.build.
  */
 #include <openssl/aes.h>
+#include <openssl/core_names.h>
 #include <openssl/ec.h>
 #include <openssl/evp.h>
+#include <openssl/kdf.h>
 #include <openssl/rsa.h>
 #include <openssl/sha.h>
 #include <strings.h>
@@ -39,6 +42,49 @@ INTERCEPT_HASH(SHA1, SHA_CTX)
 INTERCEPT_HASH(SHA256, SHA256_CTX)
 INTERCEPT_HASH(SHA384, SHA512_CTX)
 INTERCEPT_HASH(SHA512, SHA512_CTX)
+
+/* Returns HASH_COUNT for a digest that has no op. */
+static enum hash hash_of(const EVP_MD *digest)
+{
+    switch (digest ? EVP_MD_get_type(digest) : NID_undef) {
+    case NID_sha1:
+        return HASH_SHA1;
+    case NID_sha256:
+        return HASH_SHA256;
+    case NID_sha384:
+        return HASH_SHA384;
+    case NID_sha512:
+        return HASH_SHA512;
+    default:
+        meter_miss("a hash");
+        return HASH_COUNT;
+    }
+}
+
+static void count_kdf(EVP_KDF_CTX *context, size_t size, const OSSL_PARAM *parameters)
+{
+    const OSSL_PARAM *digest = OSSL_PARAM_locate_const(parameters, OSSL_KDF_PARAM_DIGEST);
+    const OSSL_PARAM *secret = OSSL_PARAM_locate_const(parameters, OSSL_KDF_PARAM_SECRET);
+    const OSSL_PARAM *info = OSSL_PARAM_locate_const(parameters, OSSL_KDF_PARAM_INFO);
+    const char *name = NULL;
+
+    if (!EVP_KDF_is_a(EVP_KDF_CTX_kdf(context), OSSL_KDF_NAME_SSKDF) || !secret || !info ||
+        !OSSL_PARAM_get_utf8_string_ptr(digest, &name)) {
+        meter_miss("a key derivation");
+        return;
+    }
+    enum hash hash = hash_of(EVP_get_digestbyname(name));
+    if (hash != HASH_COUNT)
+        meter_kdf(hash, secret->data_size + info->data_size, size);
+}
+
+EXPORT int EVP_KDF_derive(EVP_KDF_CTX *ctx, unsigned char *key, size_t keylen,
+                          const OSSL_PARAM params[])
+{
+    if (METERED())
+        count_kdf(ctx, keylen, params);
+    return REAL(EVP_KDF_derive)(ctx, key, keylen, params);
+}
 
 /* Ciphers. The generator of random numbers uses AES_encrypt, and is not counted. */
 
@@ -92,15 +138,10 @@ static void count_oaep(EVP_PKEY_CTX *context, int bits)
 {
     const EVP_MD *digest = NULL;
 
-    if (EVP_PKEY_CTX_get_rsa_oaep_md(context, &digest) <= 0 || !digest)
-        return;
-    int size = EVP_MD_get_size(digest);
-    meter_oaep(bits,
-               size == SHA_DIGEST_LENGTH      ? HASH_SHA1
-               : size == SHA256_DIGEST_LENGTH ? HASH_SHA256
-               : size == SHA384_DIGEST_LENGTH ? HASH_SHA384
-                                              : HASH_SHA512,
-               (size_t)size);
+    EVP_PKEY_CTX_get_rsa_oaep_md(context, &digest);
+    enum hash hash = hash_of(digest);
+    if (hash != HASH_COUNT)
+        meter_oaep(bits, hash);
 }
 
 static void count_rsa(enum rsa_op op, EVP_PKEY_CTX *context)
@@ -108,8 +149,14 @@ static void count_rsa(enum rsa_op op, EVP_PKEY_CTX *context)
     const RSA *key = EVP_PKEY_get0_RSA(EVP_PKEY_CTX_get0_pkey(context));
     int padding = 0;
 
-    if (!key || selftest_is_rsa_key(RSA_get0_n(key)))
+    if (!key) {
+        meter_miss("work with a key that is not RSA");
         return;
+    }
+    if (selftest_is_rsa_key(RSA_get0_n(key))) {
+        meter_self_test();
+        return;
+    }
     EVP_PKEY_CTX_get_rsa_padding(context, &padding);
     if (padding == RSA_PKCS1_OAEP_PADDING)
         count_oaep(context, RSA_bits(key));
@@ -184,6 +231,20 @@ EXPORT int RSA_generate_key_ex(RSA *rsa, int bits, BIGNUM *e, BN_GENCB *cb)
     return REAL(RSA_generate_key_ex)(rsa, bits, e, cb);
 }
 
+/* libtpms 0.10's way to the same. Only the key that comes out tells its kind and size. */
+EXPORT int EVP_PKEY_generate(EVP_PKEY_CTX *ctx, EVP_PKEY **ppkey)
+{
+    int result = REAL(EVP_PKEY_generate)(ctx, ppkey);
+
+    if (!METERED() || result <= 0)
+        return result;
+    if (EVP_PKEY_is_a(*ppkey, "RSA"))
+        meter_rsa(RSA_KEYGEN, EVP_PKEY_get_bits(*ppkey), NULL);
+    else
+        meter_miss("the making of a key that is not RSA");
+    return result;
+}
+
 EXPORT int BN_mod_exp(BIGNUM *r, const BIGNUM *a, const BIGNUM *p, const BIGNUM *m, BN_CTX *ctx)
 {
     if (METERED())
@@ -212,7 +273,9 @@ static enum curve curve_of(const EC_GROUP *group)
 
 static void count_ecdsa(enum ecc_op op, const unsigned char *digest, int size, const EC_KEY *key)
 {
-    if (!selftest_is_ecc_digest((struct bytes){digest, size > 0 ? (size_t)size : 0}))
+    if (selftest_is_ecc_digest((struct bytes){digest, size > 0 ? (size_t)size : 0}))
+        meter_self_test();
+    else
         meter_ecc(op, curve_of(EC_KEY_get0_group(key)));
 }
 
@@ -240,11 +303,21 @@ EXPORT int EC_KEY_generate_key(EC_KEY *key)
 }
 
 /* A sum of two products is the heart of every verification, and is priced as one. */
+static void count_product(const EC_GROUP *group, const BIGNUM *of_generator, const BIGNUM *of_point)
+{
+    if (selftest_is_ecc_key(of_point))
+        meter_self_test();
+    else if (of_generator && of_point)
+        meter_ecc(ECC_VERIFY, curve_of(group));
+    else
+        meter_product(curve_of(group), of_point && BN_is_one(of_point));
+}
+
 EXPORT int EC_POINT_mul(const EC_GROUP *group, EC_POINT *r, const BIGNUM *n, const EC_POINT *q,
                         const BIGNUM *m, BN_CTX *ctx)
 {
-    if (METERED() && !selftest_is_ecc_key(m))
-        meter_ecc(n && m ? ECC_VERIFY : ECC_MULTIPLY, curve_of(group));
+    if (METERED())
+        count_product(group, n, m);
     return REAL(EC_POINT_mul)(group, r, n, q, m, ctx);
 }
 

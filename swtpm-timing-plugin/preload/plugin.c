@@ -10,7 +10,7 @@
  *   SWTPM_TIMING_EXTENSIONS  the manifest that swtpm_timing/extension_files.py wrote
  *   SWTPM_TIMING_SAVING  a FIFO that holds a byte while the VM is being saved or migrated
  *   SWTPM_TIMING_CRB     if set, refuse a save that would lose a reply
- *   SWTPM_TIMING_PROBE   if set, say that the plugin has loaded, and exit
+ *   SWTPM_TIMING_PROBE   if set, say that the plugin has loaded and can meter, and exit
  */
 #include <errno.h>
 #include <libtpms/tpm_error.h>
@@ -24,6 +24,8 @@
 #include "extension-state.h"
 #include "extension.h"
 #include "fault.h"
+#include "guard.h"
+#include "imports.h"
 #include "intercept.h"
 #include "meter.h"
 #include "price.h"
@@ -52,6 +54,7 @@ __attribute__((constructor)) static void load(void)
 
     if (!intercept_find_libtpms())
         refuse("%s is not swtpm: it does not load libtpms", program_invocation_name);
+    imports_check();
     if (getenv("SWTPM_TIMING_PROBE"))
         _exit(dprintf(STDOUT_FILENO, "swtpm-timing plugin loaded\n") < 0);
     if (!table_path)
@@ -143,12 +146,9 @@ static struct injection inject(const struct table *table, struct bytes request)
 /* Returns the response of a fault or of an extension; with no data if libtpms is to give it. */
 static struct bytes stand_in(const struct table *table, enum answer warning, struct bytes request)
 {
-    static uint8_t response[FAULT_RESPONSE_SIZE];
-
     if (warning == ANSWER_NONE)
         return extension_run(table, tpm_version == TPM_2_0, request);
-    fault_response(warning, tpm_version == TPM_2_0, response);
-    return (struct bytes){response, sizeof response};
+    return fault_response(warning, tpm_version == TPM_2_0);
 }
 
 /* Answers in libtpms's place, in the buffer that swtpm keeps from one command to the next. */
@@ -203,6 +203,10 @@ EXPORT TPM_RESULT TPMLIB_Process(unsigned char **respbuffer, uint32_t *resp_size
                                       : REAL(TPMLIB_Process)(respbuffer, resp_size, respbufsize,
                                                              command, command_size);
     struct work *work = meter_end((struct bytes){*respbuffer, result ? 0 : *resp_size});
+    if (!response.data && guard_objects(request, work)) {
+        result = answer(wire_failure(tpm_version == TPM_2_0), respbuffer, resp_size, respbufsize);
+        work = meter_end((struct bytes){*respbuffer, *resp_size});
+    }
     extension_finish(request, work);
     work->idle_ns = entry.arrival_ns - last_reply_ns;
     entry.work = work;

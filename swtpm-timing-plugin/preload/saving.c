@@ -22,6 +22,7 @@
 
 #include "clock.h"
 #include "intercept.h"
+#include "log.h"
 #include "refuse.h"
 
 /* A request for the state that comes this soon after a reply means that QEMU was waiting for it. */
@@ -29,9 +30,6 @@
 
 /* Unwarned, a reply may also leave in a migration's last pass, which QEMU plans to last 300 ms. */
 #define LAST_PASS_NS NS_PER_S
-
-/* swtpm's own, which writes to the log that libvirt keeps. No header declares it. */
-extern int logprintf(int fd, const char *format, ...) __attribute__((weak));
 
 static int fifo = -1;
 static bool is_crb;
@@ -80,8 +78,7 @@ EXPORT TPM_RESULT TPMLIB_VolatileAll_Store(unsigned char **buffer, uint32_t *buf
 
     if (!is_crb || !released_ns || clock_ns(CLOCK_MONOTONIC) - released_ns > unsafe_ns)
         return REAL(TPMLIB_VolatileAll_Store)(buffer, buflen);
-    if (logprintf)
-        logprintf(STDERR_FILENO, "swtpm-timing: refused a save or migration in the middle of a "
-                                 "command, whose reply tpm-crb would lose: try again\n");
+    log_line("refused a save or migration in the middle of a command, whose reply tpm-crb would "
+             "lose: try again");
     return TPM_FAIL;
 }

@@ -15,12 +15,16 @@ enum {
     HEADER_SIZE = 10,
     CODE_OFFSET = 6,
 
+    TPM_TAG_RSP_COMMAND = 0xc4,
+    TPM_RC_FAIL = 0x09,
     TPM_ORD_LOAD_KEY = 0x20,
     TPM_ORD_GET_PUB_KEY = 0x21,
     TPM_ORD_LOAD_KEY_2 = 0x41,
     TPM_ORD_EXECUTE_TRANSPORT = 0xe7,
 
+    TPM2_ST_NO_SESSIONS = 0x8001,
     TPM2_ST_SESSIONS = 0x8002,
+    TPM2_RC_FAILURE = 0x101,
     TPM2_HT_PERMANENT = 0x40,
     TPM2_CC_CREATE_PRIMARY = 0x131,
     TPM2_CC_SELF_TEST = 0x143,
@@ -34,7 +38,9 @@ enum {
     TPM2_CC_HASH = 0x17d,
     TPM2_CC_CREATE_LOADED = 0x191,
     TPM2_CC_ENCRYPT_DECRYPT_2 = 0x193,
+    TPM2_ALG_RSA = 0x01,
     TPM2_ALG_KEYEDHASH = 0x08,
+    TPM2_ALG_ECC = 0x23,
     TPM2_ALG_SYMCIPHER = 0x25,
 };
 
@@ -132,12 +138,18 @@ static uint32_t template_id(struct bytes hierarchy, struct bytes template)
     return number_at((struct bytes){digest, sizeof digest}, 0, 4) | 1;
 }
 
-static void describe_creation(struct bytes request, const struct keys_used *used, struct work *work)
+static struct bytes template_of(struct bytes request)
 {
     struct bytes rest = parameters(request, 1);
 
     take_sized(&rest, 2); /* inSensitive */
-    struct bytes template = take_sized(&rest, 2);
+    return take_sized(&rest, 2);
+}
+
+static void describe_creation(struct bytes request, const struct keys_used *used, struct work *work)
+{
+    struct bytes template = template_of(request);
+
     if (number_at(request, HEADER_SIZE, 1) == TPM2_HT_PERMANENT) {
         take(&request, HEADER_SIZE);
         work->template_id = template_id(take(&request, 4), template);
@@ -241,6 +253,31 @@ bool wire_creates_object(struct bytes request)
 
     return code == TPM2_CC_CREATE || code == TPM2_CC_CREATE_PRIMARY ||
            code == TPM2_CC_CREATE_LOADED;
+}
+
+bool wire_creates_key_pair(struct bytes request)
+{
+    uint32_t type = wire_creates_object(request) ? number_at(template_of(request), 0, 2) : 0;
+
+    return type == TPM2_ALG_RSA || type == TPM2_ALG_ECC;
+}
+
+struct bytes wire_error(bool tpm2, uint16_t tpm12_code, uint16_t tpm2_code)
+{
+    static uint8_t response[HEADER_SIZE] = {[CODE_OFFSET - 1] = HEADER_SIZE};
+    uint16_t tag = tpm2 ? TPM2_ST_NO_SESSIONS : TPM_TAG_RSP_COMMAND;
+    uint16_t code = tpm2 ? tpm2_code : tpm12_code;
+
+    response[0] = (uint8_t)(tag >> 8);
+    response[1] = (uint8_t)tag;
+    response[HEADER_SIZE - 2] = (uint8_t)(code >> 8);
+    response[HEADER_SIZE - 1] = (uint8_t)code;
+    return (struct bytes){response, sizeof response};
+}
+
+struct bytes wire_failure(bool tpm2)
+{
+    return wire_error(tpm2, TPM_RC_FAIL, TPM2_RC_FAILURE);
 }
 
 void wire_describe(bool tpm2, struct bytes request, struct bytes response,

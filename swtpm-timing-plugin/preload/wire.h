@@ -27,6 +27,13 @@ uint32_t wire_code(struct bytes message);
 /* Whether a TPM 2.0 request makes an object: Create, CreatePrimary or CreateLoaded. */
 bool wire_creates_object(struct bytes request);
 
+/* Whether that object is an RSA or ECC key. */
+bool wire_creates_key_pair(struct bytes request);
+
+/* Each returns a response that is only a return code. It lasts until the next is asked for. */
+struct bytes wire_error(bool tpm2, uint16_t tpm12_code, uint16_t tpm2_code);
+struct bytes wire_failure(bool tpm2);
+
 /* Fills in the name, variant, result, template and sizes. Any bytes at all are safe to pass. */
 void wire_describe(bool tpm2, struct bytes request, struct bytes response,
                    const struct keys_used *used, struct work *work);

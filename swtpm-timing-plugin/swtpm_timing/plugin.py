@@ -1,6 +1,7 @@
 """Switches the plugin on in a swtpm, and reads its counters."""
 
 import os
+import re
 import subprocess
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -12,6 +13,10 @@ from swtpm_timing.errors import Error, InputError, blamed
 _STATUS_FORMAT = 1
 _PROBE_ANSWER = "swtpm-timing plugin loaded\n"
 _PROBE_SECONDS = 30
+
+
+class NotLoadedError(Error):
+    """The dynamic loader left the plugin out."""
 
 
 @dataclass(frozen=True)
@@ -57,12 +62,18 @@ def environment(
     return variables
 
 
-def probe(swtpm: str) -> None:
-    """Prove that the plugin loads into a program. If it did not, the loader would only warn."""
+def probe(swtpm: str, *, library: Path | None = None, user: int | None = None) -> None:
+    """Prove that the plugin loads into a program, and can meter its libtpms.
+
+    If it did not load, the loader would only warn. `library` is an installed copy of the plugin,
+    which is tried as libvirtd would run it: with nothing of this process's environment.
+    """
+    preloading = {"LD_PRELOAD": str(library)} if library else _preloading()
     try:
         result = subprocess.run(
             [swtpm, "--version"],
-            env=_preloading() | {"SWTPM_TIMING_PROBE": "1"},
+            env=preloading | {"SWTPM_TIMING_PROBE": "1"},
+            user=user,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -73,12 +84,14 @@ def probe(swtpm: str) -> None:
     except OSError as error:
         raise InputError(f"cannot run {swtpm}: {error.strerror}; is swtpm installed?") from None
     except subprocess.TimeoutExpired:
-        raise Error(f"the plugin did not load into {swtpm}: it did not answer") from None
+        raise NotLoadedError(f"the plugin did not load into {swtpm}: it did not answer") from None
     if "is not swtpm" in result.stderr:
         raise InputError(f"{swtpm} does not load libtpms; give the swtpm program itself after --")
+    if refusal := re.search("^swtpm-timing: (.*)", result.stderr, re.MULTILINE):
+        raise Error(refusal[1])
     if result.stdout != _PROBE_ANSWER:
-        cause = result.stderr.strip() or "it may be set-user-ID or statically linked"
-        raise Error(f"the plugin did not load into {swtpm}: {cause}")
+        cause = result.stderr.partition("\n")[0] or "it may be set-user-ID or statically linked"
+        raise NotLoadedError(f"the plugin did not load into {swtpm}: {cause}")
 
 
 def _preloading() -> dict[str, str]:

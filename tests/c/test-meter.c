@@ -59,6 +59,18 @@ static void a_primary_key_is_one_op_however_many_candidates_it_takes(void **stat
     assert_int_equal(meter_end(SUCCESS)->counts[OP_RSA(RSA_DERIVE, RSA_2048)], 1);
 }
 
+static void a_sum_of_products_is_one_op_even_if_asked_for_in_parts(void **state)
+{
+    (void)state;
+    meter_begin(true, BYTES(""));
+    meter_product(CURVE_SM2, true);
+    meter_product(CURVE_SM2, false);
+    meter_product(CURVE_SM2, false);
+    struct work *work = meter_end(SUCCESS);
+    assert_int_equal(work->counts[OP_ECC(ECC_VERIFY, CURVE_SM2)], 1);
+    assert_int_equal(work->counts[OP_ECC(ECC_MULTIPLY, CURVE_SM2)], 1);
+}
+
 static void a_request_may_end_anywhere(void **state)
 {
     (void)state;
@@ -80,6 +92,7 @@ int main(void)
         cmocka_unit_test(padding_takes_a_block_of_its_own_when_it_does_not_fit),
         cmocka_unit_test(the_digests_of_state_files_are_left_out),
         cmocka_unit_test(a_primary_key_is_one_op_however_many_candidates_it_takes),
+        cmocka_unit_test(a_sum_of_products_is_one_op_even_if_asked_for_in_parts),
         cmocka_unit_test(a_request_may_end_anywhere),
     };
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from fixtures.libtpms import libtpms_with, stock_libtpms
 from fixtures.virsh import eventually, run, succeed, swtpm_timing, timing, virsh
 from swtpm_timing import traces
 from swtpm_timing.virt import layout
@@ -81,7 +82,7 @@ def test_a_mistake_stops_the_start(lab, define, element, tpm, causes):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        ((layout.LIBRARY, None, "not a library"), "did not load (ERROR: ld.so"),
+        ((layout.LIBRARY, None, "not a library"), "swtpm: ERROR: ld.so"),
         ((layout.WRAPPER, "export LD_PRELOAD", "export DROPPED"), "did not load into"),
         ((layout.WRAPPER, "serves=yes", ":"), "without the wrapper"),
         ((layout.WRAPPER, 'TABLE="', 'TABLE="/nowhere'), "/nowhere"),
@@ -91,6 +92,19 @@ def test_a_mistake_stops_the_start(lab, define, element, tpm, causes):
 def test_a_broken_installation_stops_a_timed_vm(lab, define, damage, cause):
     with damaged(lab, *damage):
         assert cause in refusal(lab, define(timing(INFINEON)))
+
+
+def test_a_libtpms_that_cannot_be_metered_stops_only_timed_vms(lab, define, tmp_path):
+    changed = libtpms_with(tmp_path, "EVP_PKEY_verify", "EVP_PKEY_derive")
+    succeed(run(*lab.inside("mount", "--bind", changed, stock_libtpms())))
+    try:
+        assert "it calls EVP_PKEY_derive" in refusal(lab, define(timing(INFINEON)))
+        examined = command(lab, "doctor")
+        assert examined.returncode == 1
+        assert "it calls EVP_PKEY_derive" in examined.stdout
+        succeed(virsh(lab, "start", define(), "--paused"))
+    finally:
+        succeed(run(*lab.inside("umount", "--lazy", stock_libtpms())))
 
 
 def test_other_vms_start_with_the_package_and_library_broken(lab, define):

@@ -6,7 +6,6 @@ it checks that the VM would get the figures that it has.
 """
 
 import os
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -51,8 +50,8 @@ def run(operation: str, domain: ElementTree.Element) -> None:
 
 
 def _prepare(files: VmFiles, owner: int, compiled: str, trace: bool) -> None:
+    _require_installation(owner)
     # The folders stay ours, so swtpm's account can write to these files but not replace them.
-    _try_loading(owner)
     layout.make_folder(files.folder)
     _create(files.pid, owner, 0o644)
     _create(files.status, owner, 0o644)
@@ -67,16 +66,13 @@ def _prepare(files: VmFiles, owner: int, compiled: str, trace: bool) -> None:
     tables.publish(files.table, compiled)
 
 
-def _try_loading(user: int) -> None:
-    """Fail with the loader's reason if it would skip the plugin, as it does without stopping."""
+def _require_installation(user: int) -> None:
     if not layout.WRAPPER.exists():
         raise Error(f"the wrapper {layout.WRAPPER} is missing: {_REINSTALL}")
-    environment = {"LD_PRELOAD": str(layout.LIBRARY), "SWTPM_TIMING_PROBE": "1"}
-    command = [stock.swtpm(), "--version"]
-    tried = subprocess.run(command, env=environment, user=user, capture_output=True, check=False)
-    if b"plugin loaded" not in tried.stdout:
-        reason = tried.stderr.decode(errors="replace").partition("\n")[0] or "it is not ours"
-        raise Error(f"the plugin {layout.LIBRARY} did not load ({reason}): {_REINSTALL}")
+    try:
+        plugin.probe(stock.swtpm(), library=layout.LIBRARY, user=user)
+    except plugin.NotLoadedError as error:
+        raise Error(f"{error} ({_REINSTALL})") from None
 
 
 def _create(path: Path, owner: int, mode: int) -> None:
