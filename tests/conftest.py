@@ -1,3 +1,6 @@
+# These need a newer stack. `./run chroot sid` runs them.
+collect_ignore = ["sid"]
+
 pytest_plugins = [
     "fixtures.guests",
     "fixtures.lab",

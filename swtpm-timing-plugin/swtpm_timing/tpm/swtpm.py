@@ -5,7 +5,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,7 +75,6 @@ def started(
         folder = Path(stack.enter_context(scratch))
         if state:
             shutil.copytree(state, folder / "state")
-        (folder / "state").mkdir(exist_ok=True)
         environment = None
         if profile:
             profile.require_version(tpm_version)
@@ -90,22 +89,35 @@ def started(
             if manifest:
                 manifest.write_text(extension_files.manifest(extensions, tpm_version))
             environment = plugin.environment(folder / "table", trace_file, manifest)
-        with (folder / "log").open("wb") as log:
-            command = [*_command(tpm_version, folder), *arguments]
-            process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
-        stack.callback(process.wait)
-        stack.callback(process.kill)
-        yield Swtpm(process, folder, stack.enter_context(closing(_connect(process, folder))))
+        program = [past_wrapper("swtpm")]
+        yield stack.enter_context(serving(program, tpm_version, folder, environment, arguments))
 
 
-def _command(tpm_version: str, folder: Path) -> list[str]:
-    return [
-        *(past_wrapper("swtpm"), "socket", *(["--tpm2"] if tpm_version == "2.0" else [])),
+@contextmanager
+def serving(
+    program: Sequence[str],
+    tpm_version: str,
+    folder: Path,
+    environment: Mapping[str, str] | None = None,
+    arguments: Sequence[str] = (),
+) -> Iterator[Swtpm]:
+    """Run a command line that ends in a swtpm, with its state, sockets and log in `folder`."""
+    (folder / "state").mkdir(exist_ok=True)
+    command = [
+        *(*program, "socket", *(["--tpm2"] if tpm_version == "2.0" else [])),
         *("--tpmstate", f"dir={folder}/state"),
         *("--server", f"type=unixio,path={folder}/data"),
         *("--ctrl", f"type=unixio,path={folder}/data.ctrl"),
-        *("--flags", "not-need-init,startup-clear"),
+        *("--flags", "not-need-init,startup-clear", *arguments),
     ]
+    with (folder / "log").open("wb") as log:
+        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+    with process:
+        try:
+            with closing(_connect(process, folder)) as connection:
+                yield Swtpm(process, folder, connection)
+        finally:
+            process.kill()
 
 
 def _connect(process: subprocess.Popen[bytes], folder: Path) -> SocketConnection:

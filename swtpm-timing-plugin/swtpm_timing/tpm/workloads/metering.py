@@ -26,7 +26,7 @@ def metered(tests: Iterable[Test], tpm_version: str = "2.0") -> dict[Test, Work]
     numbers = {}
     with swtpm.started(tpm_version, profiles.find("instant"), Options(mode="account")) as emulator:
         recorder = Recorder(emulator.connection)
-        with _set_up(recorder, tpm_version) as prepare:
+        with set_up(recorder, tpm_version) as prepare:
             for test in dict.fromkeys(tests):
                 with suppress(TpmError, UnknownAlgorithmError), prepare(test) as step:
                     step()
@@ -36,7 +36,8 @@ def metered(tests: Iterable[Test], tpm_version: str = "2.0") -> dict[Test, Work]
 
 
 @contextmanager
-def _set_up(emulator: Connection, tpm_version: str) -> Iterator[Prepare]:
+def set_up(emulator: Connection, tpm_version: str) -> Iterator[Prepare]:
+    """Make a blank emulator ready for tests, and yield what prepares each."""
     if tpm_version == "2.0":
         with Workbench.on(Tpm2(emulator)) as bench:
             yield partial(prepared, bench)
