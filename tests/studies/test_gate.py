@@ -26,7 +26,7 @@ def test_one_more_rsa_primary_fails_and_is_named_and_a_rerun_passes(results_of, 
 
     said = study("compare", old, results_of(RSA), "--junit", junit, status=1)
     assert "TPM2_CreatePrimary: 1 -> 2 calls" in said.err
-    assert failures(junit)["no regression"].startswith("TPM2_CreatePrimary: 1 -> 2 calls")
+    assert failures(junit)["regression check"].startswith("TPM2_CreatePrimary: 1 -> 2 calls")
     assert "TPM2_GetRandom" not in said.out + said.err
 
 

@@ -15,7 +15,7 @@ from swtpm_timing.studies.results import Finished, Results, Tolerance
 
 FORMAT = 1
 
-_NAME = "no regression"
+_NAME = "regression check"
 _DUST_MS = 0.001
 
 
