@@ -9,9 +9,10 @@ import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from swtpm_timing import outfile, paths, stock
-from swtpm_timing.errors import Error
+from swtpm_timing import formats, outfile, paths, stock
+from swtpm_timing.errors import Error, blamed
 from swtpm_timing.virt import layout, metadata
 
 APPARMOR = Path("/etc/apparmor.d")
@@ -101,8 +102,10 @@ def _is_foreign(script: Path) -> bool:
 
 
 def _created(root: Path) -> list[Path]:
+    path = layout.under(root, _RECORD)
     try:
-        record = json.loads(layout.under(root, _RECORD).read_bytes())
+        with blamed(path):
+            record = formats.decode_json(path.read_bytes(), dict[str, Any], _FORMAT)
     except (FileNotFoundError, ValueError):
         return []
     return [root / name for name in record["created"]]
