@@ -1,5 +1,5 @@
 /*
- * A line of JSON for each command; docs/traces.md describes it. Every string
+ * A line of JSON for each command; docs/formats.md describes it. Every string
  * written here is the plugin's own or the table's.
  *
  * Lines go to the trace, and to a small ring of the latest for `top`. A trace

@@ -1,6 +1,6 @@
 """Remote attestation on TPM 1.2 and 2.0: an agent in the guest, a privacy CA and a verifier.
 
-See docs/attestation.md.
+See docs/scenarios.md#attestation.
 """
 
 from swtpm_timing.attestation.agent import Agent, AgentFailed, start

@@ -1,1 +1,1 @@
-"""Measures a TPM and makes its profile. docs/calibration.md says how, and what is safe."""
+"""Measures a TPM and makes its profile. docs/profiles.md says how, and what is safe."""

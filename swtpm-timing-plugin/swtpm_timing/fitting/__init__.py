@@ -1,4 +1,4 @@
-"""Turns measured times into a profile. docs/chips.md describes the method."""
+"""Turns measured times into a profile. measurements/README.md describes the method."""
 
 from swtpm_timing.fitting.fitter import fit
 from swtpm_timing.fitting.observations import Observation, combined

@@ -70,7 +70,7 @@ def is_modelled(row: Row, kind: str) -> bool:
 def files() -> dict[str, str]:
     """Return the name and the text of each profile's file."""
     workload = Workload()
-    comment = "Made by `swtpm-timing profiles regenerate`; docs/energy.md has the method."
+    comment = "Made by `swtpm-timing profiles regenerate`; measurements/README.md has the method."
     fitted = (_profile(kind, workload) for kind in KINDS)
     return {f"{profile.name}.toml": toml_writer.dumps(profile, comment) for profile in fitted}
 

@@ -31,5 +31,5 @@ def command(as_json: bool) -> None:
     print_table(headers, map(astuple, ratios), decimals=2)
     click.echo(
         "\nOurs are mean charges, from profiles fitted to this table: agreement is calibration."
-        "\nA dash is unreadable in the paper's scan, or not modelled: see docs/energy.md."
+        "\nA dash is unreadable in the paper's scan, or not modelled: see docs/accuracy.md."
     )
