@@ -15,17 +15,16 @@ libtpms = dependency('libtpms', version: '>=0.9').partial_dependency(compile_arg
 preload_headers = include_directories('.')
 pricing_sources = files('commands.c', 'price.c', 'table.c', 'work.c')
 meter_sources = files('meter.c', 'selftest.c', 'wire.c')
+extension_sources = files('extension-state.c', 'extension.c', 'guard.c')
 
 preload = shared_module(
   'swtpm-timing',
   pricing_sources,
   meter_sources,
+  extension_sources,
   files(
     'extension-runner.c',
-    'extension-state.c',
-    'extension.c',
     'fault.c',
-    'guard.c',
     'imports.c',
     'intercept.c',
     'log.c',

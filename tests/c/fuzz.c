@@ -1,18 +1,15 @@
 /*
  * A libFuzzer target for the code that reads what others wrote. The first byte
- * of an input says whether the rest is a guest's exchange or lines of a table.
+ * of an input says whether the rest is a guest's exchange, lines of a table, or
+ * what the extensions' code reads.
  */
+#include "fuzz.h"
+
 #include "meter.h"
 #include "price.h"
 #include "tables.h"
 
 #define WORD_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_:"
-
-static void require(bool holds)
-{
-    if (!holds)
-        abort();
-}
 
 /* Names go into a trace as they are, so nothing in them may need escaping. */
 static void read_exchange(bool tpm2, const uint8_t *data, size_t size)
@@ -53,7 +50,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     if (size == 0)
         return 0;
-    if (data[0] & 2)
+    if (data[0] & 4)
+        fuzz_extension(data[0] & 1, data[0] & 2, (struct bytes){data + 1, size - 1});
+    else if (data[0] & 2)
         read_table(data[0] & 1, data + 1, size - 1);
     else
         read_exchange(data[0] & 1, data + 1, size - 1);

@@ -17,16 +17,19 @@ foreach name, sources : {
 endforeach
 
 # Only clang has libFuzzer. With any other compiler the target is just compiled, for the linter.
-fuzz_sources = ['fuzz.c', pricing_sources, meter_sources]
+fuzz_sources = files('fuzz-extension.c', 'fuzz.c')
 if meson.get_compiler('c').get_id() == 'clang'
   executable(
     'fuzz',
     fuzz_sources,
+    pricing_sources,
+    meter_sources,
+    extension_sources,
     include_directories: preload_headers,
-    dependencies: libcrypto,
+    dependencies: [libcrypto, libtpms],
     c_args: '-fsanitize=fuzzer',
     link_args: '-fsanitize=fuzzer',
   )
 else
-  static_library('fuzz', 'fuzz.c', include_directories: preload_headers)
+  static_library('fuzz', fuzz_sources, include_directories: preload_headers)
 endif

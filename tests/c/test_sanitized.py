@@ -1,6 +1,7 @@
 """The C code under AddressSanitizer and UndefinedBehaviorSanitizer."""
 
 import os
+import struct
 import subprocess
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 from fixtures.tpms import exercise_tpm2, exercise_tpm12
 from swtpm_timing import paths, profiles, table
 from swtpm_timing.options import Options
+from swtpm_timing.pricing import OPS
 from swtpm_timing.tpm import swtpm
 from swtpm_timing.tpm.wire import frame, u16, u32
 
@@ -56,6 +58,19 @@ def test_the_whole_plugin_inside_swtpm(sanitized, monkeypatch, version, exercise
         assert len(tpm.records()) > 20
 
 
+def extension_seeds():
+    def message(kind, *parts):
+        sizes = [len(part) for part in (*parts, b"", b"", b"")[:4]]
+        return struct.pack("6I", kind, 0, *sizes) + b"".join(parts)
+
+    blob = b"own" + b"kept" + b"lost" + u32(4) + u32(4) + b"swtpm-timing extension state 1\n\0"
+    call = message(3, frame(0x8001, 0x15D, bytes(8)))
+    done = message(4, frame(0x8001, 0), b"new", b"newer", bytes(4 * len(OPS)))
+    for mode, code in ((4, 1), (5, 0x15D), (7, 0x144)):
+        pieces = (blob, frame(0x8001, code, bytes(8)), call, done)
+        yield bytes([mode]) + b"".join(u16(len(piece)) + piece for piece in pieces)
+
+
 def test_a_short_seeded_run_of_the_fuzzer(tmp_path):
     """FUZZ_SECONDS=600 makes it a long one."""
     fuzzer = build(tmp_path / "clang", "clang", "fuzz") / "tests/c/fuzz"
@@ -66,12 +81,13 @@ def test_a_short_seeded_run_of_the_fuzzer(tmp_path):
     for code in (0xE7, 0x131, 0x153, 0x15D, 0x177, 0x17D):
         request = frame(0x8002, code, u32(0x40000001) + u32(0) + u16(0) + u16(16) + bytes(16))
         seeds.append(bytes([code > 0x100]) + request + frame(0x8002, 0, bytes(28)))
+    seeds += extension_seeds()
     (tmp_path / "corpus").mkdir()
     for number, seed in enumerate(seeds):
         (tmp_path / "corpus" / str(number)).write_bytes(seed)
     seconds = os.environ.get("FUZZ_SECONDS")
     limit = f"-max_total_time={seconds}" if seconds else "-runs=30000"
-    flags = ["-seed=1", limit, "-max_len=600", f"-artifact_prefix={tmp_path}/"]
+    flags = ["-seed=1", limit, "-max_len=1000", f"-artifact_prefix={tmp_path}/"]
     # clang 14's sanitizer cannot start where the kernel randomises 32 bits of each address.
     output = run("setarch", "--addr-no-randomize", fuzzer, *flags, tmp_path / "corpus")
     assert "\nDone " in output

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <stdbool.h>
+#include <stdlib.h>
+
+#include "wire.h"
+
+static inline void require(bool holds)
+{
+    if (!holds)
+        abort();
+}
+
+/* The input is pieces, each after two bytes of size: a state blob, a request, and the runner's. */
+void fuzz_extension(bool tpm2, bool migrated, struct bytes input);
