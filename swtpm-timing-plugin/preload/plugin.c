@@ -39,6 +39,9 @@
 /* A reply that leaves this long after its deadline is marked as late. */
 #define LATE_NS NS_PER_MS
 
+#define CALLERS_FRAME_SIZE (64 << 10)
+#define TPM2_CC_SHUTDOWN 0x145
+
 static struct pricer *pricer;
 static struct fault_counts fault_counts;
 static bool reloads;
@@ -186,13 +189,28 @@ static struct delivery deliver(const struct table *table, const struct entry *en
     };
 }
 
+/*
+ * swtpm 0.10 sends a TPM2_Shutdown of its own before it resets or ends a TPM. No chip would
+ * get it, and QEMU would freeze while it was held. swtpm builds it on the stack, where a client's
+ * command never is.
+ */
+static bool is_swtpms_own_shutdown(struct bytes request)
+{
+    uintptr_t height = (uintptr_t)request.data - (uintptr_t)__builtin_frame_address(0);
+
+    return height < CALLERS_FRAME_SIZE && wire_code(request) == TPM2_CC_SHUTDOWN;
+}
+
 EXPORT TPM_RESULT TPMLIB_Process(unsigned char **respbuffer, uint32_t *resp_size,
                                  uint32_t *respbufsize, unsigned char *command,
                                  uint32_t command_size)
 {
-    struct entry entry = {.seq = ++totals.commands, .arrival_ns = wait_arrival_ns()};
     struct bytes request = {command, command_size};
 
+    if (is_swtpms_own_shutdown(request))
+        return REAL(TPMLIB_Process)(respbuffer, resp_size, respbufsize, command, command_size);
+
+    struct entry entry = {.seq = ++totals.commands, .arrival_ns = wait_arrival_ns()};
     entry.new_table = take_new_table();
     const struct table *table = pricer_table(pricer);
     entry.injection = inject(table, request);

@@ -98,9 +98,15 @@ def twice():
         first = tpm.records()[1:]
         exercise_tpm2(tpm)
         second = tpm.records()[1 + len(first) :]
-    retry = 0x922  # once, when a key under dictionary-attack protection is first used
+    # The first use of a key under dictionary-attack protection is stored. libtpms 0.9 then has the
+    # client try again.
+    retry = 0x922
     return [
-        [(r.command, r.variant, r.template, r.ops) for r in records if r.rc != retry]
+        [
+            (r.command, r.variant, r.template, r.ops | {"nv_write": 0})
+            for r in records
+            if r.rc != retry
+        ]
         for records in (first, second)
     ]
 

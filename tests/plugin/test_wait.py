@@ -13,14 +13,16 @@ import pytest
 
 from bench.common import GET_RANDOM, flat_profile
 from swtpm_timing import profiles
+from swtpm_timing.faults import Fault
 from swtpm_timing.options import Options
 from swtpm_timing.tpm import swtpm
 from swtpm_timing.tpm.connection import SocketConnection
 from swtpm_timing.tpm.tpm12 import Tpm12
-from swtpm_timing.tpm.wire import u32
+from swtpm_timing.tpm.wire import frame, u16, u32
 
 PATIENCE_S = 30
 GET_CAPABILITY, SHUTDOWN, SET_LOCALITY, CANCEL = u32(1), u32(3), u32(5) + u32(0), u32(9)
+INIT = u32(2) + u32(0)
 
 
 @pytest.fixture
@@ -102,6 +104,19 @@ def test_a_shutdown_is_not_held_up(slow):
         with connect(tpm.control_socket) as control:
             control.sendall(SHUTDOWN)
         assert tpm.process.wait(PATIENCE_S) == 0
+
+
+def test_a_reset_is_neither_held_up_nor_charged():
+    """swtpm 0.10 first sends a TPM2_Shutdown of its own. A client's is a command like any other."""
+    stall = Fault("TPM2_Shutdown", stall_ms=2000 * PATIENCE_S)
+    with swtpm.started("2.0", flat_profile(1), faults=[stall]) as tpm:
+        with connect(tpm.control_socket) as control:
+            control.sendall(INIT)
+            assert control.recv(4) == u32(0)
+        assert [record.command for record in tpm.records()] == ["TPM2_Startup"]
+    with swtpm.started("2.0", flat_profile(1)) as tpm:
+        tpm.connection.transmit(frame(0x8001, 0x145, u16(0)))
+        assert (tpm.records()[-1].command, tpm.records()[-1].charged_ms) == ("TPM2_Shutdown", 1)
 
 
 def test_a_signal_is_not_held_up(slow):
