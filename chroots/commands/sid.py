@@ -33,12 +33,12 @@ def command(pytest_arguments: tuple[str, ...], only: str | None, keep: Path | No
     """Check that Debian sid's stack is charged as the host's is, and run tests on it."""
     with tree.clean("sid", keep) as chroot:
         _set_up(chroot)
-        if only != "charges":
-            _test(chroot, pytest_arguments or _TESTS)
         progress("Versions in the chroot")
         chroot.run(_VERSIONS)
         if only != "tests":
             _compare_charges(chroot)
+        if only != "charges":
+            _test(chroot, pytest_arguments or _TESTS)
 
 
 def _set_up(chroot: tree.Chroot) -> None:

@@ -2,6 +2,8 @@
 
 import json
 import subprocess
+import tempfile
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -76,4 +78,6 @@ def test_one_vm_has_both(lab, timed_vm):
 @pytest.mark.vm
 @pytest.mark.parametrize("kind", ["dir", "file"])
 def test_the_state_may_lie_elsewhere(timed_vm, kind):
-    timed_vm(f"<source type='{kind}' path='/var/lib/libvirt/my {kind}'/>")
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        Path(folder).chmod(0o777)
+        timed_vm(f"<source type='{kind}' path='{folder}/my [state]'/>")

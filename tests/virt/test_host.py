@@ -142,6 +142,7 @@ def test_the_role_sets_up_a_host_once_and_clears_it(host, environment, tmp_path)
     (tmp_path / "own.toml").write_text('format = 1\nextends = "instant"\n')
     variables = {
         "ansible_connection": "local",
+        "ansible_python_interpreter": sys.executable,
         "ansible_remote_tmp": str(tmp_path / "remote"),
         "swtpm_timing_host_archive": str(wheel_of_the_installed_package(tmp_path)),
         "swtpm_timing_host_folder": str(folder),

@@ -41,6 +41,8 @@ def run(operation: str, domain: ElementTree.Element) -> None:
             tables.publish(files.extensions, manifest)
         if domain.find("devices/tpm[@model='tpm-crb']") is not None:
             files.crb.touch()
+        if (source := domain.find("devices/tpm/backend/source[@path]")) is not None:
+            tables.publish(files.source, f"{source.get('path')}\n")
         selinux.relabel(files.folder.parent, files.trace.parent)
     else:
         pid = _verify(files)

@@ -48,6 +48,11 @@ class VmFiles:
         return self.folder / "extensions"
 
     @property
+    def source(self) -> Path:
+        """The path of the TPM's state, on one line, if the XML chooses it."""
+        return self.folder / "source"
+
+    @property
     def traced(self) -> Path:
         """Exists if the plugin is to write the trace."""
         return self.folder / "traced"
