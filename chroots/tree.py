@@ -108,7 +108,7 @@ def clean(suite: str, keep: Path | None = None) -> Iterator[Chroot]:
         folder = keep.absolute() if keep else Path(scratch)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         chroot = Chroot(folder / suite)
-        if not chroot.path(CHECKOUT).exists():
+        if not chroot.root.exists():
             _unpack(suite, chroot)
         chroot.copy_source()
         yield chroot
