@@ -61,7 +61,7 @@ def test_the_command_line_and_the_marker_choose_the_chip(suite, tmp_path):
         @pytest.mark.tpm_profile("atmel-1.2", seed=9, mode="account")
         def test_pinned(timed_tpm):
             assert (timed_tpm.tpm_version, timed_tpm.options.seed) == ("1.2", 9)
-            assert timed_tpm.socket.is_socket()
+            assert timed_tpm.data_socket.is_socket()
     """
     chips = (f"--tpm-profile={CHIP}", f"--tpm-profile={OTHER_CHIP}", "--tpm-option=seed=4")
     shown = suite(code, *chips, "--junit-xml=junit.xml")

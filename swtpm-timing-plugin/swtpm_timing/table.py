@@ -24,10 +24,17 @@ def compile_table(
     options: Options,
     faults: Sequence[Fault] = (),
     *,
+    tpm_version: str | None = None,
     bus_ms: float = 0.0,
     trace_mib: int = TRACE_MIB,
 ) -> str:
-    """Return the table. `bus_ms` is taken off each wait, and a trace ends at `trace_mib`."""
+    """Return the table, once profile and faults are seen to fit a TPM of `tpm_version`, if given.
+
+    `bus_ms` is taken off each wait, and a trace ends at `trace_mib`.
+    """
+    if tpm_version:
+        for part in (profile, *faults):
+            part.require_version(tpm_version)
     if len(faults) > MAX_FAULTS:
         raise InputError(f"there are {len(faults)} faults, and at most {MAX_FAULTS} are allowed")
     header = {

@@ -68,14 +68,14 @@ class TimedTpm(Traced):
 
     def __init__(self, request: Request, running: swtpm.Swtpm) -> None:
         super().__init__(request, running.trace)
-        self.socket = running.data_socket
+        self.data_socket = running.data_socket
         self.control_socket = running.control_socket
 
     @property
     def tcti(self) -> str:
         if self.tpm_version != "2.0":
-            raise Error("a TPM 1.2 has no TCTI: send its commands to `socket`")
-        return f"swtpm:path={self.socket}"
+            raise Error("a TPM 1.2 has no TCTI: send its commands to `data_socket`")
+        return f"swtpm:path={self.data_socket}"
 
 
 class TimedVm(Traced):

@@ -121,9 +121,9 @@ def test_nothing_is_made_or_sent_without_the_owner(world):
 def test_reproduce_oracle():
     result = json.loads(cli("reproduce", "oracle", "--json").stdout)
     assert len(result["commands"]) == 7
-    assert all(abs(row["ours_ms"] - row["model_ms"]) < 5 for row in result["commands"])
+    assert all(abs(row["our_ms"] - row["model_ms"]) < 5 for row in result["commands"])
     totals = {row["name"]: row for row in result["totals"]}
     for name in ("source: constant", "source: for each party", "destination"):
-        assert totals[name]["ours_ms"] == pytest.approx(totals[name]["paper_ms"], abs=5)
+        assert totals[name]["our_ms"] == pytest.approx(totals[name]["paper_ms"], abs=5)
         assert totals[name]["tpm2_ms"] > 0
-    assert 19 < totals["query: TPM_HMAC"]["ours_ms"] < 27
+    assert 19 < totals["query: TPM_HMAC"]["our_ms"] < 27

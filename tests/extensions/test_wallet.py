@@ -119,7 +119,7 @@ def test_reproduce_wallet(tmp_path):
     output = cli("reproduce", "wallet", "--counters=4", "--figures", tmp_path, "--json").stdout
     result = json.loads(output)
     ours = {
-        (cell["scheme"], cell["operation"], cell["chip"], cell["counters"]): cell["ours_s"]
+        (cell["scheme"], cell["operation"], cell["chip"], cell["counters"]): cell["our_s"]
         for cell in result["cells"]
     }
     assert len(ours) == 2 * 2 * 4 * 2

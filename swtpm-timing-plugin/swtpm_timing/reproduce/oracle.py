@@ -27,16 +27,16 @@ class CommandRow:
     command: str
     model_ms: float
     simulator_ms: float
-    ours_ms: float
+    our_ms: float
 
 
 @dataclass(frozen=True)
 class Total:
-    """`ours_ms` sums the paper's seven commands; `tpm2_ms` all that the TPM 2.0 was sent."""
+    """`our_ms` sums the paper's seven commands; `tpm2_ms` all that the TPM 2.0 was sent."""
 
     name: str
     paper_ms: float
-    ours_ms: float
+    our_ms: float
     tpm2_ms: float | None
 
 
@@ -109,7 +109,7 @@ def measure(parties: int, mode: str, tpm2_profile: str) -> Result:
         mode,
         chip2.name,
         [
-            CommandRow(command=name, ours_ms=latest[name], **figures)
+            CommandRow(command=name, our_ms=latest[name], **figures)
             for name, figures in paper["commands"].items()
         ],
         [

@@ -40,7 +40,7 @@ class Cell:
     operation: str
     chip: str
     counters: int
-    ours_s: float
+    our_s: float
     simulator_s: float
     real_s: float | None = None
 
@@ -74,7 +74,7 @@ class Increment:
     chip: str
     table_s: float
     parts_s: float
-    ours_s: float
+    our_s: float
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def measure(most_counters: int, seed: int, progress: Progress) -> Result:
             cell.chip,
             cell.real_s / cell.counters,
             sum(paper["chips"][cell.chip]["parts_s"]),
-            cell.ours_s / cell.counters,
+            cell.our_s / cell.counters,
         )
         for cell in cells
         if cell.real_s and cell.operation == "increment" and cell.counters == sizes[-1]
@@ -166,8 +166,8 @@ def _round_robin(
             printed = {
                 key: row[sizes.index(size)] for key, row in tables[scheme][operation].items()
             }
-            ours_s = sum(charges[step.commands]) / (1 if scheme == "log" else size)
-            cells.append(Cell(scheme, operation, chip, size, ours_s, **printed))
+            our_s = sum(charges[step.commands]) / (1 if scheme == "log" else size)
+            cells.append(Cell(scheme, operation, chip, size, our_s, **printed))
     return cells
 
 

@@ -30,7 +30,7 @@ def _round_robin(result: Result) -> Figure:
                 cells = [c for c in result.cells if (c.scheme, c.operation, c.chip) == key]
                 sizes, colour = [cell.counters for cell in cells], f"C{number}"
                 label = f"{chip}: " + ("log, all counters" if scheme == "log" else "tree, just one")
-                axes.plot(sizes, [c.ours_s for c in cells], colour + _STYLES[scheme], label=label)
+                axes.plot(sizes, [c.our_s for c in cells], colour + _STYLES[scheme], label=label)
                 axes.plot(sizes, [c.real_s or c.simulator_s for c in cells], ".", color=colour)
         axes.set_xscale("log", base=2)
         axes.set(yscale="log", xlabel="counters", ylabel="TPM time, s", title=operation)

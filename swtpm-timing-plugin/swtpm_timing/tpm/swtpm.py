@@ -77,13 +77,11 @@ def started(
             shutil.copytree(state, folder / "state")
         environment = None
         if profile:
-            profile.require_version(tpm_version)
-            for fault in faults:
-                fault.require_version(tpm_version)
-            plugin.probe(past_wrapper("swtpm"))
-            (folder / "table").write_text(
-                table.compile_table(profile, options or Options(), faults)
+            compiled = table.compile_table(
+                profile, options or Options(), faults, tpm_version=tpm_version
             )
+            plugin.probe(past_wrapper("swtpm"))
+            (folder / "table").write_text(compiled)
             trace_file = folder / "trace.jsonl" if trace else None
             manifest = folder / "extensions" if extensions else None
             if manifest:

@@ -113,7 +113,8 @@ def recent(path: Path) -> list[Record]:
     return sorted(records, key=lambda record: record.seq)
 
 
-def read(path: Path) -> Trace:
+def read(path: str | Path) -> Trace:
+    path = Path(path)
     with _open(path) as file:
         _, line = next(_lines(file, path), (0, ""))
     if not line:

@@ -38,8 +38,8 @@ _TIMEOUT_S = 120
 class Lab:
     """The lab in `directory`, whether it runs or not, and whichever process started it."""
 
-    def __init__(self, directory: Path) -> None:
-        self.directory = directory.resolve()
+    def __init__(self, directory: str | Path) -> None:
+        self.directory = Path(directory).resolve()
         self.root = self.directory / "root"
         self.log = self.directory / "lab.log"
         self._lock = self.directory / "lab.lock"

@@ -107,15 +107,14 @@ def tpm_version(domain: Element) -> str | None:
 
 
 def profile_for(domain: Element, name: str) -> profiles.Profile:
-    """Return the named profile, if this domain has a TPM that it can time."""
+    """Return the named profile, if this domain has an emulated TPM."""
     profile = profiles.find(name)
-    if (version := tpm_version(domain)) is None:
+    if tpm_version(domain) is None:
         version = profile.tpm_version or "2.0"
         raise InputError(
             f"the VM has no emulated TPM for the profile {name} to time: add "
             f"<tpm><backend type='emulator' version='{version}'/></tpm> to its devices"
         )
-    profile.require_version(version)
     return profile
 
 

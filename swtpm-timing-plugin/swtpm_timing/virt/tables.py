@@ -18,13 +18,12 @@ BUS_MS = {"qemu": 1.2}
 def compile_for(domain: Element, settings: Settings) -> str:
     """Return the table, if this domain has a TPM that these settings can apply to."""
     profile = metadata.profile_for(domain, settings.profile)
-    for fault in settings.faults:
-        fault.require_version(metadata.tpm_version(domain) or "")
     bus_ms = BUS_MS.get(domain.get("type", ""), 0.0)
     return table.compile_table(
         profile,
         settings.options,
         settings.faults,
+        tpm_version=metadata.tpm_version(domain),
         bus_ms=bus_ms if settings.bus_ms is None else settings.bus_ms,
         trace_mib=settings.trace_mib,
     )

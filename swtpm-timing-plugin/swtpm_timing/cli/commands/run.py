@@ -55,10 +55,9 @@ def command(
     """Become a timed swtpm, with the same pid, arguments and exit status."""
     chip = profiles.load(profile)
     tpm_version = "2.0" if "--tpm2" in swtpm else "1.2"
-    chip.require_version(tpm_version)
-    for fault in faults:
-        fault.require_version(tpm_version)
-    compiled = table.compile_table(chip, options, faults, trace_mib=trace_mib)
+    compiled = table.compile_table(
+        chip, options, faults, tpm_version=tpm_version, trace_mib=trace_mib
+    )
     manifest = _in_memory(extension_files.manifest(extensions, tpm_version)) if extensions else None
     if swtpm[0] == "swtpm":
         requirements.require(requirements.TPM)

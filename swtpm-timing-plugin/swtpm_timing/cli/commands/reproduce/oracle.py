@@ -35,7 +35,7 @@ def command(parties: int, mode: str, tpm2_profile: str, as_json: bool) -> None:
     else:
         print_table(
             ["paper's name", "our command", "paper: model", "simulator", "ours", "minus model"],
-            [[*astuple(row), row.ours_ms - row.model_ms] for row in result.commands],
+            [[*astuple(row), row.our_ms - row.model_ms] for row in result.commands],
         )
         click.echo()
         headers = ["TPM time", "paper", "ours", f"stock {result.tpm2_profile}"]
@@ -49,7 +49,7 @@ def command(parties: int, mode: str, tpm2_profile: str, as_json: bool) -> None:
             "\nIts query is an estimate from bulk hashing, repeated here under infineon-1.2, which"
             "\nis corrected to that rate. The TPM 2.0's times are charges, many of them assumed."
         )
-    far = [r.command for r in result.commands if abs(r.ours_ms - r.model_ms) > oracle.TOLERANCE_MS]
+    far = [r.command for r in result.commands if abs(r.our_ms - r.model_ms) > oracle.TOLERANCE_MS]
     if far:
         raise Error(
             f"more than {oracle.TOLERANCE_MS:g} ms from the model: {', '.join(far)};"

@@ -60,7 +60,7 @@ def _print(result: wallet.Result) -> None:
         for cell in result.cells:
             if (cell.scheme, cell.operation) == key:
                 row = rows.setdefault(cell.counters, {"\ncounters": cell.counters})
-                row[f"{cell.chip}\nours"] = cell.ours_s
+                row[f"{cell.chip}\nours"] = cell.our_s
                 row[f"{cell.chip}\nsim"] = cell.simulator_s
                 row |= {f"{cell.chip}\nreal": cell.real_s} if cell.real_s else {}
         _section(title, list(rows[2]), [tuple(row.values()) for row in rows.values()])
