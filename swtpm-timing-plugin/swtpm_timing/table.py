@@ -33,8 +33,9 @@ def compile_table(
     `bus_ms` is taken off each wait, and a trace ends at `trace_mib`.
     """
     if tpm_version:
-        for part in (profile, *faults):
-            part.require_version(tpm_version)
+        profile.require_version(tpm_version)
+        for fault in faults:
+            fault.require_version(tpm_version)
     if len(faults) > MAX_FAULTS:
         raise InputError(f"there are {len(faults)} faults, and at most {MAX_FAULTS} are allowed")
     header = {
