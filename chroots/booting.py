@@ -12,7 +12,11 @@ from swtpm_timing.errors import Error
 
 # With a network of its own, nothing that a service does to interfaces or rules reaches the host.
 _NAMESPACES = ("--cgroup", "--net")
-_INIT = "mount -t cgroup2 cgroup2 /sys/fs/cgroup; exec env -i container=other /lib/systemd/systemd"
+# The kernel's modules and clock are the host's.
+_INIT = """
+mount -t cgroup2 cgroup2 /sys/fs/cgroup
+exec setpriv --bounding-set=-sys_module,-sys_time env -i container=other /lib/systemd/systemd
+"""
 _AWAIT = "until [ -S /run/systemd/private ]; do sleep 0.2; done; systemctl start multi-user.target"
 _TIMEOUT_S = 120
 
