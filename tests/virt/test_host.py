@@ -10,6 +10,7 @@ import zipfile
 from importlib import metadata
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from fixtures.virsh import defined, eventually, run, succeed, swtpm_timing, timing, virsh
@@ -180,7 +181,8 @@ def test_session_mode(host):
         home = Path(folder)
         venv.create(home / "venv", symlinks=True)
         packages = sysconfig.get_path("purelib", "venv", {"base": home / "venv"})
-        shutil.copytree(paths.PACKAGE, Path(packages) / "swtpm_timing")
+        for package in (paths.PACKAGE, Path(msgspec.__file__).parent):
+            shutil.copytree(package, Path(packages) / package.name)
         (home / "vm.xml").write_text(SESSION_VM)
         succeed(run("chown", "-hR", "nobody", home))
         place = "from swtpm_timing.virt.installation import *; place(Path('/'))"
