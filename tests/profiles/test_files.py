@@ -110,6 +110,7 @@ def test_a_broken_pro_file_is_refused(tmp_path, old, new, message):
         (HEAD + "ram_bytes = " + "9" * 5000, "a number has too many digits"),
         ("", "format: missing"),
         ('format = 1\nextends = "nothing"', "extends: unknown profile 'nothing'"),
+        ('format = 1\nextends = "null"', "extends: unknown profile 'null': that is one of swtpm's"),
         ('format = 1\nextends = "chip"', "extends: the profiles form a loop"),
         ("format = ", "not valid TOML"),
         ("a = " + "[" * 5000, "values are nested too deeply"),

@@ -19,6 +19,7 @@ LENT = Path("/run/swtpm-timing/profiles")
 
 MAX_EXTENDS = 16
 
+_SWTPMS_OWN = ("default-v1", "null", "custom")
 _SUFFIXES = (".toml", ".pro")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._+-]{0,99}")
 
@@ -99,6 +100,11 @@ def _candidates(name: str, folders: Sequence[Path]) -> list[Path]:
 
 
 def _unknown(name: str) -> str:
+    if name in _SWTPMS_OWN:
+        return (
+            f"unknown profile {name!r}: that is one of swtpm's own profiles, which choose"
+            " algorithms; give it to swtpm, and here a chip from `swtpm-timing profiles list`"
+        )
     return (
         f"unknown profile {name!r}{suggestion(name.lower(), names())};"
         " `swtpm-timing profiles list` shows them all"
