@@ -13,6 +13,11 @@ EXPORT const char *swtpm_timing_command_name(size_t index)
     return command_name_at(index);
 }
 
+EXPORT void swtpm_timing_name_of_code(bool tpm2, uint32_t code, char name[NAME_SIZE])
+{
+    command_name(tpm2, code, name);
+}
+
 EXPORT struct pricer *swtpm_timing_pricer_new(const char *table_text, size_t *bad_line)
 {
     return pricer_new(table_text, bad_line);

@@ -27,6 +27,9 @@ for _function in (_library.swtpm_timing_op_name, _library.swtpm_timing_command_n
     _function.argtypes = [ctypes.c_size_t]
     _function.restype = ctypes.c_char_p
 
+_library.swtpm_timing_name_of_code.argtypes = [ctypes.c_bool, ctypes.c_uint32, ctypes.c_char_p]
+_library.swtpm_timing_name_of_code.restype = None
+
 OPS = _names(_library.swtpm_timing_op_name)
 """Every kind of work that has a cost."""
 
@@ -38,9 +41,11 @@ _SPELLINGS = {command.lower(): command for command in COMMANDS}
 
 
 def spelling_of(command: str) -> str | None:
-    """Return a command's name as traces spell it, or None. One with no name goes by its code."""
+    """Return a command's name as traces spell it, or None. It may be given by its code."""
     if code := re.fullmatch("(tpm2?)_(0x[0-9a-f]{8})", command.lower()):
-        return f"{code[1].upper()}_{code[2]}"
+        name = ctypes.create_string_buffer(64)
+        _library.swtpm_timing_name_of_code(code[1] == "tpm2", int(code[2], 16), name)
+        return name.value.decode()
     return _SPELLINGS.get(command.lower())
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from swtpm_timing import profiles, table
 from swtpm_timing.options import Options
-from swtpm_timing.pricing import OPS, Work
+from swtpm_timing.pricing import OPS, Work, spelling_of
 from swtpm_timing.profiles import Figure, Profile, gaps
 
 KEY = Work("TPM_CreateWrapKey", 0, 0, {"rsa_keygen_2048": 1}, "rsa2048")
@@ -84,3 +84,18 @@ def test_scale_multiplies_and_worst_bounds(run, seed):
     )
     worst = charges(INFINEON, run, seed=seed, variance="worst")
     assert all(0 <= ms <= bound for ms, bound in zip(plain, worst, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("given", "traced"),
+    [
+        ("tpm2_sign", "TPM2_Sign"),
+        ("TPM2_0x0000015D", "TPM2_Sign"),
+        ("TPM_0x00000017", "TPM_Seal"),
+        ("TPM_0x0000015d", "TPM_0x0000015d"),
+        ("tpm2_0x20000001", "TPM2_0x20000001"),
+        ("TPM2_0x15d", None),
+    ],
+)
+def test_a_command_by_name_or_code_is_spelt_as_traces_have_it(given, traced):
+    assert spelling_of(given) == traced
