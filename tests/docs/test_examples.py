@@ -35,8 +35,8 @@ PRINTED = {
 # The tests may be root. So they run only what is known to stay in the scratch folder, a lab or the
 # cache of images, with or without `sudo`.
 HARMLESS = re.compile(
-    r"""swtpm-timing\ (attach|detach|doctor|image|lab|profiles|reproduce|run|scenario|status|study
-                      |top|trace|--\w+)\b
+    r"""swtpm-timing\ (attach|data-dir|detach|doctor|image|lab|profiles|reproduce|run|scenario
+                      |status|study|top|trace|--\w+)\b
     | virsh\ (define|start)\ myvm
     | (cat|cd|grep|kill|mktemp|pytest|swtpm_ioctl|tpm2_\w+)\ """,
     re.VERBOSE,
