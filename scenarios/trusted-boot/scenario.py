@@ -48,7 +48,7 @@ def main(run: Run) -> None:
         appraiser = Appraiser(verifier, identity.certificate, good)
         with run.phase("attest"):
             nonce = os.urandom(32)
-            honest = _collect(guest, agent.quote(nonce, appraiser.pcrs))
+            honest = collect(guest, agent.quote(nonce, appraiser.pcrs))
             events, files = appraiser.check(honest, nonce)
             stack.close()
     run.report("replayed_boot_events", events)
@@ -77,7 +77,7 @@ def _tamper(run: Run, appraiser: Appraiser, identity: attestation.Identity) -> N
         _boot(guest, guest.reboot)
         with attestation.start(guest) as agent:
             agent.load_identity(identity)
-            evidence = _collect(guest, agent.quote(nonce, appraiser.pcrs))
+            evidence = collect(guest, agent.quote(nonce, appraiser.pcrs))
         appraiser.check(evidence, nonce)
 
     if early:
@@ -100,7 +100,7 @@ def _boot(guest: Guest, start: Callable[[], None]) -> None:
         guest.run("systemctl start tcsd")  # it is starting already: this waits for it
 
 
-def _collect(guest: Guest, quote: attestation.Quote) -> Evidence:
+def collect(guest: Guest, quote: attestation.Quote) -> Evidence:
     return Evidence(quote, guest.read(EVENT_LOG), guest.read(IMA_LOG))
 
 

@@ -3,6 +3,26 @@
   hosts: all
   gather_facts: false
   tasks:
+    - name: Look for a Kamailio of the guest's own
+      ansible.builtin.stat:
+        path: /usr/sbin/kamailio
+        get_checksum: false
+      register: voip_kamailio
+
+    - name: Keep a new Kamailio from starting with Debian's settings, which admit anyone
+      ansible.builtin.file:
+        src: /dev/null
+        dest: /etc/systemd/system/kamailio.service
+        state: link
+        follow: false
+      when: not voip_kamailio.stat.exists
+
+    - name: Install Kamailio, and the libraries of baresip
+      ansible.builtin.include_role:
+        name: debian_packages
+      vars:
+        debian_packages_names: [kamailio, kamailio-extra-modules, libre0, librem0, libsndfile1]
+
     - name: Copy the settings of baresip and Kamailio, and the phones' scripts
       ansible.builtin.copy:
         src: files/{{ item.path }}
@@ -20,6 +40,7 @@
       ansible.builtin.shell:
         cmd: |
           set -e
+          apt-get update
           apt-get download baresip-core
           dpkg-deb --extract baresip-core_*.deb baresip-core
           rm baresip-core_*.deb
@@ -31,8 +52,3 @@
         path: /var/lib/voip
         state: directory
         mode: "0700"
-
-    - name: Keep Debian's Kamailio, which admits anyone, from starting at boot
-      ansible.builtin.file:
-        path: /etc/systemd/system/multi-user.target.wants/kamailio.service
-        state: absent

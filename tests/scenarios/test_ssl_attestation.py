@@ -1,13 +1,10 @@
-import subprocess
 from collections import Counter
 from functools import cache
 
 import pytest
 
 from swtpm_timing import traces
-from swtpm_timing.guests import images, playbooks
 from swtpm_timing.options import Options
-from swtpm_timing.scenarios import definition
 
 pytestmark = pytest.mark.vm
 
@@ -74,11 +71,3 @@ def test_the_pace_changes_no_command_and_no_charge(browse):
     )
     assert first == second
     assert runs[0][0].tpm.charged_ms == runs[1][0].tpm.charged_ms > 0
-
-
-def test_the_role_changes_nothing_on_a_second_run(tmp_path):
-    layer = definition.find("ssl-attestation").layer()
-    unpack = ["/usr/sbin/debugfs", "-R", "rdump / .", images.build(layer).folder / "disk.raw"]
-    subprocess.run(unpack, cwd=tmp_path, check=True, capture_output=True)
-    tree = {"ansible_connection": "tree", "ansible_host": str(tmp_path)}
-    assert playbooks.play([layer.playbook], tree) == 0

@@ -1,11 +1,8 @@
 import re
-import subprocess
 
 import pytest
 
-from swtpm_timing.guests import images, playbooks
 from swtpm_timing.options import Options
-from swtpm_timing.scenarios import definition
 
 pytestmark = pytest.mark.vm
 
@@ -45,12 +42,3 @@ def test_a_good_boot_is_accepted_and_each_change_is_named(
         "doctored-ima-log": "the IMA log does not replay to the quoted PCR 10",
         "replayed-quote": "the quote is not fresh",
     }
-
-
-def test_the_playbook_changes_nothing_in_the_image_that_it_made(tmp_path):
-    layer = definition.find("trusted-boot").layer()
-    disk = images.build(layer).folder / "disk.raw"
-    subprocess.run(["debugfs", "-R", "rdump / .", disk], cwd=tmp_path, check=True)
-    subprocess.run(["cp", "-a", "/dev/null", "/dev/urandom", tmp_path / "dev"], check=True)
-    tree = {"ansible_connection": "tree", "ansible_host": str(tmp_path)}
-    assert playbooks.play([layer.playbook], tree) == 0

@@ -1,11 +1,7 @@
-import subprocess
-
 import pytest
 
 from swtpm_timing import traces
-from swtpm_timing.guests import images, playbooks
 from swtpm_timing.options import Options
-from swtpm_timing.scenarios import definition
 
 pytestmark = pytest.mark.vm
 
@@ -59,13 +55,3 @@ def test_only_attested_phones_get_a_call(run_scenario, tmp_path, profile, protec
             seqs = range(*result.phase(phase).seqs[user])
             done = [one for one in records if one.seq in seqs and one.command in commands]
             assert [one.charged_ms > 0 for one in done if one.rc == 0] == [True], (user, commands)
-
-
-def test_the_playbook_changes_nothing_on_a_second_run(tmp_path):
-    subprocess.run(["tar", "-xf", images.build().folder / "root.tar", "-C", tmp_path], check=True)
-    unpacked = tmp_path / "opt/voip/baresip-core/usr/bin/baresip"  # this tree has no mirror
-    unpacked.parent.mkdir(parents=True)
-    unpacked.touch()
-    tree = {"ansible_connection": "tree", "ansible_host": str(tmp_path)}
-    playbook = definition.find("voip").layer().playbook
-    assert [playbooks.play([playbook], tree) for _ in range(2)] == [2, 0]

@@ -8,11 +8,12 @@
   failed_when: debian_packages_query.rc not in [0, 1]
   when: debian_packages_names | length > 0
 
-- name: Install the missing packages
+- name: Install the missing packages, unless that would remove another
   ansible.builtin.apt:
     name: "{{ debian_packages_names }}"
     install_recommends: false
     update_cache: true
+    fail_on_autoremove: true
   when:
     - debian_packages_query is not skipped
     - debian_packages_query.rc != 0 or debian_packages_query.stdout_lines | unique != ['installed']

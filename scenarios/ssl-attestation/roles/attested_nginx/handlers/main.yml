@@ -1,5 +1,5 @@
 ---
-- name: Reload nginx if it runs
+- name: Reload nginx if it runs  # noqa: command-instead-of-module (no module reloads without starting)
   ansible.builtin.command:
-    cmd: /usr/sbin/nginx -s reload
-    removes: /run/nginx.pid
+    cmd: systemctl try-reload-or-restart nginx
+    removes: "{{ __attested_nginx_booted }}"

@@ -1,4 +1,7 @@
 ---
+- name: Refuse a port that is taken
+  ansible.builtin.import_tasks: port.yml
+
 - name: Install nginx, with Lua
   ansible.builtin.include_role:
     name: debian_packages
@@ -28,9 +31,27 @@
     creates: /etc/nginx/ssl-attestation.pem
   notify: Reload nginx if it runs
 
-- name: Add the site
-  ansible.builtin.template:
-    src: ssl-attestation.conf.j2
-    dest: /etc/nginx/conf.d/ssl-attestation.conf
-    mode: "0644"
-  notify: Reload nginx if it runs
+- name: Add the site, unless nginx could not start with it
+  block:
+    - name: Add the site
+      ansible.builtin.template:
+        src: ssl-attestation.conf.j2
+        dest: "{{ __attested_nginx_site }}"
+        mode: "0644"
+      notify: Reload nginx if it runs
+
+    - name: Have nginx check its settings
+      ansible.builtin.command:
+        cmd: /usr/sbin/nginx -t
+        removes: "{{ __attested_nginx_booted }}"
+      register: attested_nginx_check
+      changed_when: false
+  rescue:
+    - name: Take the site away
+      ansible.builtin.file:
+        path: "{{ __attested_nginx_site }}"
+        state: absent
+
+    - name: Say why
+      ansible.builtin.fail:
+        msg: "The site was not added: {{ attested_nginx_check.stderr | default(ansible_failed_result.msg) }}"
