@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,7 +23,6 @@ from swtpm_timing.virt import status
 from swtpm_timing.virt.connection import connect
 from swtpm_timing.virt.lab import Lab
 
-_CREATE = ("create", "--paused")
 _MEMORY = "memory.save"
 _EK_ISSUERS = ("issuercert.pem", "swtpm-localca-rootca-cert.pem")
 
@@ -57,7 +56,7 @@ def saved(
         )
         with _scratch() as files:
             xml = unbooted(hardware, chosen, files)
-            with _running(lab.uri, hardware, xml, files, _CREATE, TIMEOUT_S) as guest:
+            with running(lab.uri, hardware, xml, files, TIMEOUT_S) as guest:
                 if not hardware.boot_loader:
                     with _explained(guest, "booting"):
                         guest.power_on()
@@ -102,8 +101,7 @@ def restored(
         _fill_esp(state.hardware, files)
         xml = ElementTree.fromstring(virsh(lab.uri, "save-image-dumpxml", memory))
         domain.place(xml, files, link, timing)
-        start = ["restore", str(memory), "--xml"]
-        with _running(lab.uri, state.hardware, xml, files, start, timeout_s) as guest:
+        with running(lab.uri, state.hardware, xml, files, timeout_s, memory) as guest:
             guest.address = link.address
             if timing is not None:
                 guest.trace = _trace_of(lab, state.hardware.name)
@@ -126,7 +124,7 @@ def twin_without_tpm(guest: Guest) -> Iterator[Guest]:
         )
         domain.remove_tpm(xml)
         with (
-            _running(guest.uri, hardware, xml, files, _CREATE, guest.timeout_s) as twin,
+            running(guest.uri, hardware, xml, files, guest.timeout_s) as twin,
             _explained(twin, "running"),
         ):
             yield twin
@@ -151,14 +149,16 @@ def _fill_esp(hardware: domain.Hardware, files: Path) -> None:
 
 
 @contextmanager
-def _running(
+def running(
     uri: str,
     hardware: domain.Hardware,
     xml: Element,
     files: Path,
-    start: Sequence[str],
     timeout_s: float,
+    memory: Path | None = None,
 ) -> Iterator[Guest]:
+    """Restore a VM from saved `memory`, or else make it ready to `power_on`. End it afterwards."""
+    start = ("restore", str(memory), "--xml") if memory else ("create", "--paused")
     if hardware.name in virsh(uri, "list", "--all", "--name").splitlines():
         raise Error(f"the lab already has a VM named {hardware.name}: use another lab")
     (files / domain.CONSOLE).touch()
