@@ -98,6 +98,8 @@ def _counters(files: VmFiles, root: Path, uuid: str) -> plugin.Status | None:
     """Return the plugin's report, if the swtpm that wrote it still runs."""
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         report = plugin.read_status(files.status)
-        if report and uuid.encode() in (root / f"proc/{report.pid}/cmdline").read_bytes():
+        # swtpm's command line holds the place of its state, which libvirt names after the VM.
+        state = files.source.read_bytes().rstrip(b"\n") if files.source.exists() else uuid.encode()
+        if report and state in (root / f"proc/{report.pid}/cmdline").read_bytes():
             return report
     return None
