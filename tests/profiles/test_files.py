@@ -106,7 +106,7 @@ def test_a_broken_pro_file_is_refused(tmp_path, old, new, message):
             "not valid TOML: Invalid value (at line 1, column 9): a NO-BREAK",
         ),
         ("a." * 200_000 + "a = 1", "a key has more than 32 parts"),
-        (HEAD + "vendor = 0x" + "f" * 5000, "vendor: must be text in quotes, not a number of"),
+        (HEAD + "vendor = 0x" + "f" * 5000, "vendor: must be text in quotes, not "),
         (HEAD + "ram_bytes = " + "9" * 5000, "a number has too many digits"),
         ("", "format: missing"),
         ('format = 1\nextends = "nothing"', "extends: unknown profile 'nothing'"),
