@@ -1,4 +1,5 @@
 import shlex
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import click
@@ -65,6 +66,7 @@ def _test(chroot: tree.Chroot, arguments: tuple[str, ...]) -> None:
 
 def _compare_charges(chroot: tree.Chroot) -> None:
     (built_there,) = chroot.path(_ENVIRONMENT).glob(f"lib/**/{paths.PRELOAD_LIBRARY.name}")
+    host = Stack("the host", paths.PRELOAD_LIBRARY)
     stacks = (
         Stack("the host's plugin", paths.PRELOAD_LIBRARY, chroot),
         Stack("sid's plugin", built_there, chroot),
@@ -73,9 +75,10 @@ def _compare_charges(chroot: tree.Chroot) -> None:
     found = {stack.name: Comparison() for stack in stacks}
     for number, part in enumerate(workload.PARTS, 1):
         progress(f"Comparing charges with the host's, part {number} of {len(workload.PARTS)}")
-        reference = part.run(Stack("the host", paths.PRELOAD_LIBRARY))
-        for stack in stacks:
-            found[stack.name].add(part, reference, part.run(stack))
+        with ThreadPoolExecutor() as pool:
+            reference, *others = pool.map(part.run, (host, *stacks))
+        for stack, other in zip(stacks, others, strict=True):
+            found[stack.name].add(part, reference, other)
     print_table(
         ("on sid, with", "messages", "commands", "worst difference, %", "at"),
         (
