@@ -38,6 +38,7 @@ def confined(tmp_path):
     (rules / "abstractions").mkdir()
     (rules / "local").mkdir()
     (rules / "usr.sbin.libvirtd").write_text(LIBVIRTD_PROFILE)
+    (rules / "usr.sbin.virtqemud").write_text(LIBVIRTD_PROFILE.replace("libvirtd", "virtqemud"))
     (rules / "local/usr.sbin.libvirtd").write_text("/opt/own PUx, # no line end")
     (rules / "abstractions/libvirt-qemu").write_text(
         "/{usr/,}bin/swtpm rmpix,\n#include <local/abstractions/libvirt-qemu>\n"
@@ -56,13 +57,14 @@ def test_placing_twice_and_removing_restores_the_tree(confined):
     assert not installation.remove(confined)
 
 
-def test_apparmor_accepts_the_rules(confined):
+@pytest.mark.parametrize("daemon", ["libvirtd", "virtqemud"])
+def test_apparmor_accepts_the_rules(confined, daemon):
     installation.place(confined)
     rules = layout.under(confined, installation.APPARMOR)
     parser = shutil.which("apparmor_parser", path=SYSTEM_PATH)
     check = [parser, "--skip-kernel-load", "--skip-cache", "--base", rules]
-    succeed(run(*check, rules / "usr.sbin.libvirtd"))
-    expanded = succeed(run(*check, "--preprocess", rules / "usr.sbin.libvirtd"))
+    succeed(run(*check, rules / f"usr.sbin.{daemon}"))
+    expanded = succeed(run(*check, "--preprocess", rules / f"usr.sbin.{daemon}"))
     assert f'"{layout.WRAPPER}" PUx,' in expanded
     assert f'"{layout.LIBRARY}" mr,' in expanded
 

@@ -161,18 +161,20 @@ def probe(daemon: libvirt.virConnect) -> str | None:
 def _restart_command() -> list[str] | None:
     if not Path("/run/systemd/system").is_dir():
         return None
-    for unit in ("virtqemud.service", "libvirtd.service"):
+    for unit in (f"{daemon}.service" for daemon in installation.DAEMONS):
         if subprocess.run(["systemctl", "is-active", "--quiet", unit], check=False).returncode == 0:
             return ["systemctl", "restart", unit]
     return None
 
 
 def _reload_apparmor() -> None:
-    """Reload libvirtd's profile. Each VM's own is compiled afresh when it starts."""
-    profile = installation.APPARMOR / "usr.sbin.libvirtd"
+    """Reload the daemon's profile. Each VM's own is compiled afresh when it starts."""
     parser = shutil.which("apparmor_parser", path=SYSTEM_PATH)
     loaded = Path("/sys/kernel/security/apparmor/profiles")
-    if parser and profile.exists() and loaded.exists():
-        names = {line.rpartition(" ")[0] for line in loaded.read_text().splitlines()}
-        if names & {"libvirtd", "/usr/sbin/libvirtd"}:
+    if not (parser and loaded.exists()):
+        return
+    names = {line.rpartition(" ")[0] for line in loaded.read_text().splitlines()}
+    for daemon in installation.DAEMONS:
+        profile = installation.APPARMOR / f"usr.sbin.{daemon}"
+        if profile.exists() and names & {daemon, f"/usr/sbin/{daemon}"}:
             system.run([parser, "--replace", "--skip-read-cache", str(profile)])

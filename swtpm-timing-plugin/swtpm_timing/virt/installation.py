@@ -16,13 +16,17 @@ from swtpm_timing.errors import Error, blamed
 from swtpm_timing.virt import layout, metadata
 
 APPARMOR = Path("/etc/apparmor.d")
+DAEMONS = ("virtqemud", "libvirtd")  # a host runs its VMs under one of these
 
 _TEMPLATES = paths.DATA / "libvirt"
 # Lists the folders and shared files that were not there before, for `remove`.
 _RECORD = layout.LIBRARY.with_name("installation.json")
 _FORMAT = 1
 # Each of libvirt's AppArmor files includes its namesake under `local`, for additions like ours.
-_APPARMOR_FILES = ("usr.sbin.libvirtd", "abstractions/libvirt-qemu")
+_APPARMOR_FILES = {
+    **{f"usr.sbin.{daemon}": "daemon.in" for daemon in DAEMONS},
+    "abstractions/libvirt-qemu": "vm.in",
+}
 _BEGIN, _END = b"\n# BEGIN swtpm-timing\n", b"# END swtpm-timing\n"
 
 
@@ -38,8 +42,8 @@ def place(root: Path, python: Path | None = None) -> bool:
         layout.HOOK: _render("hook.in", shlex.quote, python),
     }
     rules = {
-        APPARMOR / "local" / name: _render(f"apparmor/{Path(name).name}.in", str)
-        for name in _APPARMOR_FILES
+        APPARMOR / "local" / name: _render(f"apparmor/{template}", str)
+        for name, template in _APPARMOR_FILES.items()
         if layout.under(root, APPARMOR / name).exists()
     }
 
