@@ -28,6 +28,7 @@ def run(*command, **environment):
 def build(folder, compiler, *targets):
     options = ["-Dtests=true", "-Dwerror=true", "-Db_sanitize=address,undefined"]
     options += ["-Db_lundef=false", "-Dc_args=-fno-sanitize-recover=all"]
+    options += ["-Dwheel=true"]  # no man page: Python, which writes it, cannot load such a library
     run("meson", "setup", *options, folder, SOURCE, CC=compiler)
     run("meson", "compile", "-C", folder, *targets)
     return folder
