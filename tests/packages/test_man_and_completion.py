@@ -44,7 +44,7 @@ def test_help_stays_text_in_the_page():
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [
-        ("d", ["demo", "detach", "doctor"]),
+        ("d", ["data-dir", "demo", "detach", "doctor"]),
         ("study c", ["compare"]),
         ("attach vm --profile insta", ["instant"]),
         ("run --extension ora", ["oracle"]),
