@@ -53,7 +53,16 @@ def deb(trial: Trial) -> None:
         trial.bring("swtpm-timing_*.deb", build, chroot)
         _install(chroot, install)
         chroot.run(_script("shells"))
-        _under_libvirtd(chroot, "own-vm", "removal")
+        _under_libvirt(chroot, "own-vm", "removal")
+
+
+def split(trial: Trial) -> None:
+    """The Debian package under virtqemud, libvirt's split daemon for QEMU."""
+    build, install = _documented("A Debian package")
+    with trial.machine("split") as chroot:
+        trial.bring("swtpm-timing_*.deb", build, chroot)
+        _in_checkout(chroot, f"{install}\nsudo apt install qemu-system-x86")
+        _under_libvirt(chroot, "own-vm", "split", before_boot=_script("build-virtqemud"))
 
 
 def wheel(trial: Trial) -> None:
@@ -62,7 +71,7 @@ def wheel(trial: Trial) -> None:
     with trial.machine("wheel") as chroot:
         trial.bring("swtpm_timing-*.whl", build, chroot)
         _install(chroot, f"chmod 700 ~; umask 077\n{install}")
-        _under_libvirtd(chroot, "own-vm")
+        _under_libvirt(chroot, "own-vm")
 
 
 def git(trial: Trial) -> None:
@@ -94,7 +103,7 @@ def test(trial: Trial) -> None:
 
 
 CHECKS: dict[str, Callable[[Trial], None]] = {
-    check.__name__: check for check in (deb, wheel, git, meson, demo, quick, test)
+    check.__name__: check for check in (deb, split, wheel, git, meson, demo, quick, test)
 }
 
 
@@ -104,8 +113,8 @@ def _install(chroot: tree.Chroot, commands: str) -> None:
     chroot.run(_script("installed"))
 
 
-def _under_libvirtd(chroot: tree.Chroot, *scripts: str) -> None:
-    chroot.run("sudo apt install libvirt-daemon-system systemd")
+def _under_libvirt(chroot: tree.Chroot, *scripts: str, before_boot: str = "") -> None:
+    chroot.run(f"sudo apt install libvirt-daemon-system systemd\n{before_boot}")
     with booting.booted(chroot) as run:
         for name in scripts:
             run(_script(name))
