@@ -28,7 +28,8 @@ def command(
     """Try each way to install, and the README's commands, each in a clean Debian 12.
 
     deb, wheel, git and meson follow docs/install.md. split runs the .deb under virtqemud. demo,
-    quick and test are `./run demo`, `./run test --quick` and `./run test`. By default, all but quick.
+    quick and test are `./run demo`, `./run test --quick` and `./run test`.
+    By default, all but quick.
     """
     rows = []
     with tempfile.TemporaryDirectory(prefix="swtpm-timing-trial-", dir="/var/tmp") as scratch:
