@@ -20,7 +20,7 @@ class Demo:
 
     def __init__(self, **environment):
         self.process = psutil.Popen(
-            ["swtpm-timing", "demo"],
+            ["env", "--default-signal", "swtpm-timing", "demo"],
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
