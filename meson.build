@@ -47,5 +47,5 @@ if not get_option('wheel')
   subdir('swtpm-timing-plugin/environment')
 endif
 if get_option('tests')
-  subdir('tests/c')
+  subdir('tests/preload/unit')
 endif

@@ -14,11 +14,11 @@ from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
+from swtpm_timing._support.messages import quiet
 from swtpm_timing.errors import Error
 from swtpm_timing.guests import accelerator, domain, images, machines
 from swtpm_timing.guests.guest import TIMEOUT_S
 from swtpm_timing.guests.virsh import virsh
-from swtpm_timing.messages import quiet
 from swtpm_timing.virt.lab import Lab
 
 # The shell's own first prompt, and the one that it is then given.

@@ -1,7 +1,7 @@
 """What a program in a guest waits for a TPM2_GetRandom of 4 ms to 1 s, on TIS and on CRB.
 
 The guest times write() and read() on /dev/tpm0. Each last row is the offset itself,
-from which the default in swtpm_timing/virt/tables.py is taken.
+from which the default in swtpm_timing/virt/domain/tables.py is taken.
 """
 
 import os
@@ -15,8 +15,8 @@ from swtpm_timing.cli.output import warn
 from swtpm_timing.options import Options
 from swtpm_timing.virt import attachment, status
 from swtpm_timing.virt.connection import connect
+from swtpm_timing.virt.domain.metadata import Settings
 from swtpm_timing.virt.lab import Lab, temporary_lab
-from swtpm_timing.virt.metadata import Settings
 
 PROFILE = "infineon-slb9670-7.85"
 ROUNDS = {4: 201, 15: 101, 60: 31, 250: 11, 1000: 7}  # by the chip's time, in ms

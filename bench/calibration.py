@@ -6,9 +6,10 @@ import tempfile
 from pathlib import Path
 
 from bench.result import Result
-from swtpm_timing import profiles, table
-from swtpm_timing.calibration.plan import Plan
+from swtpm_timing import profiles
+from swtpm_timing.measuring.calibration.plan import Plan
 from swtpm_timing.options import Options
+from swtpm_timing.plugin import compiler
 from swtpm_timing.profiles import Profile
 from swtpm_timing.tpm import swtpm
 from swtpm_timing.tpm.tpm12 import Tpm12
@@ -25,7 +26,7 @@ def run() -> list[Result]:
 
 
 def _recovery(version: str, truth: Profile) -> Result:
-    pricers = table.pricer(truth, _MEAN), table.pricer(_calibrated(version, truth), _MEAN)
+    pricers = compiler.pricer(truth, _MEAN), compiler.pricer(_calibrated(version, truth), _MEAN)
     shares = []
     for work in _PLAN.works(version).values():
         true_ms, found_ms = (pricer.charge(work).time_ms for pricer in pricers)

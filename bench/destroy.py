@@ -15,8 +15,9 @@ from swtpm_timing import traces
 from swtpm_timing.cli.output import warn
 from swtpm_timing.errors import Error
 from swtpm_timing.options import Options
-from swtpm_timing.virt import diskless, metadata
+from swtpm_timing.virt import diskless
 from swtpm_timing.virt.connection import connect
+from swtpm_timing.virt.domain import metadata
 from swtpm_timing.virt.lab import Lab, temporary_lab
 from swtpm_timing.virt.layout import VmFiles
 

@@ -1,7 +1,7 @@
 """The 32 cells of Gunupudi and Tate's table II, at the client."""
 
 from bench.result import Result
-from swtpm_timing.reproduce import commands
+from swtpm_timing.papers.reproduce import commands
 
 
 def run() -> list[Result]:

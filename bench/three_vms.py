@@ -12,7 +12,7 @@ from swtpm_timing.guests import machines, network
 from swtpm_timing.guests.guest import Guest
 from swtpm_timing.options import Options
 from swtpm_timing.scenarios import definition, runner
-from swtpm_timing.virt import metadata
+from swtpm_timing.virt.domain import metadata
 from swtpm_timing.virt.lab import Lab
 
 PROFILES = {"infineon": "infineon-1.2", "atmel": "atmel-1.2", "stock": None}

@@ -3,7 +3,7 @@
 import time
 
 from bench.result import Result
-from swtpm_timing.reproduce import wallet
+from swtpm_timing.papers.reproduce import wallet
 
 
 def run() -> list[Result]:

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from swtpm_timing._support.messages import quiet
 from swtpm_timing.cli.output import progress
 from swtpm_timing.errors import Error
 from swtpm_timing.guests import cache, mirror, steps
-from swtpm_timing.messages import quiet
 
 SOURCE = Path(__file__).resolve().parent.parent
 USER = "user"
@@ -51,7 +51,7 @@ class Chroot:
     def command(self, *command: str, namespaces: tuple[str, ...] = ()) -> list[str]:
         """Return a command line that makes `command` the first process of the tree."""
         return [
-            *steps.TETHERED,
+            *steps.KILLED_WITH_PARENT,
             *("unshare", "--mount", "--pid", "--ipc", "--uts", *namespaces, "--kill-child"),
             *(str(_ENTER), str(self.root)),
             *(str(folder) for pair in self.shared.items() for folder in pair),

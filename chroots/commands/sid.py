@@ -9,12 +9,19 @@ from chroots.keep_option import keep_option
 from chroots.stacks import workload
 from chroots.stacks.comparison import Comparison
 from chroots.stacks.stack import Stack
-from swtpm_timing import paths, requirements
+from swtpm_timing._support import paths, requirements
 from swtpm_timing.cli.output import print_table, progress
 from swtpm_timing.errors import Error
 from swtpm_timing.guests import cache, images
 
-_TESTS = ("tests/c", "tests/plugin", "tests/extensions", "tests/virt", "tests/sid")
+_TESTS = (
+    "tests/preload",
+    "tests/plugin",
+    "tests/extension",
+    "tests/papers/designs",
+    "tests/virt",
+    "tests/sid",
+)
 # The linters, the fuzzer and the browser say the same on any system, and are large.
 _LEFT_OUT = ("chromium", "clang", "libclang", "shellcheck")
 _NOT_RUN = "not fuzzer"

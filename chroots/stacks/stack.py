@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from chroots.tree import Chroot
-from swtpm_timing import stock, table
+from swtpm_timing._support import stock
 from swtpm_timing.options import Options
+from swtpm_timing.plugin import compiler
 from swtpm_timing.profiles import Profile
 from swtpm_timing.tpm import swtpm
 
@@ -30,7 +31,7 @@ class Stack:
         """Run its swtpm where the host's clients reach it: they are the same for every stack."""
         with tempfile.TemporaryDirectory(prefix="swtpm-timing-", dir="/dev/shm") as name:
             folder = Path(name)
-            (folder / "table").write_text(table.compile_table(profile, OPTIONS))
+            (folder / "table").write_text(compiler.compile_settings(profile, OPTIONS))
             program = [
                 *("env", f"LD_PRELOAD={shutil.copy(self.plugin, folder)}"),
                 *(f"SWTPM_TIMING_TABLE={folder}/table", f"SWTPM_TIMING_TRACE={folder}/trace.jsonl"),

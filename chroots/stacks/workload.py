@@ -12,14 +12,14 @@ from pathlib import Path
 from chroots.stacks.stack import Stack
 from swtpm_timing import profiles
 from swtpm_timing.errors import Error
+from swtpm_timing.measuring.workloads import CATALOGUE
+from swtpm_timing.measuring.workloads.metering import set_up
+from swtpm_timing.measuring.workloads.tpm12_steps import CATALOGUE_12
 from swtpm_timing.tpm.connection import SocketConnection
 from swtpm_timing.tpm.swtpm import Swtpm
 from swtpm_timing.tpm.tpm2 import Tpm2
 from swtpm_timing.tpm.tpm12 import Tpm12, Usage
 from swtpm_timing.tpm.wire import TpmError
-from swtpm_timing.tpm.workloads import CATALOGUE
-from swtpm_timing.tpm.workloads.metering import set_up
-from swtpm_timing.tpm.workloads.tpm12_steps import CATALOGUE_12
 from swtpm_timing.traces import Record
 
 Steps = dict[str, list[Record]]

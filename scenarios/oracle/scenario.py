@@ -9,8 +9,8 @@ import os
 from contextlib import ExitStack
 from typing import Any
 
-from swtpm_timing.designs import bench, oracle, oracle2
 from swtpm_timing.guests import device
+from swtpm_timing.papers.designs import bench, oracle, oracle2
 from swtpm_timing.scenarios.run import Run
 from swtpm_timing.tpm import swtpm
 

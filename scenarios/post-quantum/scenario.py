@@ -4,8 +4,8 @@ import hashlib
 import os
 from dataclasses import replace
 
-from swtpm_timing.designs.post_quantum import Algorithm, PostQuantumTpm, check_quote
 from swtpm_timing.guests import device
+from swtpm_timing.papers.designs.post_quantum import Algorithm, PostQuantumTpm, check_quote
 from swtpm_timing.scenarios.run import Run
 from swtpm_timing.tpm.tpm2 import Code
 from swtpm_timing.tpm.tpm2_templates import SHA256

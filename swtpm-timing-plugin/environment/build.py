@@ -8,7 +8,7 @@ from pathlib import Path
 SOURCE = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(SOURCE / "swtpm-timing-plugin"))
 
-from swtpm_timing import paths, requirements  # noqa: E402
+from swtpm_timing._support import paths, requirements  # noqa: E402
 
 paths.DATA = SOURCE
 

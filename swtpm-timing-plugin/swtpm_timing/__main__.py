@@ -2,7 +2,7 @@
 
 import sys
 
-from swtpm_timing import requirements
+from swtpm_timing._support import requirements
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from swtpm_timing import profiles, traces
+from swtpm_timing._support.tomlfile import Table
 from swtpm_timing.errors import Error, InputError
 from swtpm_timing.guests import machines
 from swtpm_timing.guests.guest import Guest
@@ -16,7 +17,6 @@ from swtpm_timing.pricing import TPM_VERSIONS
 from swtpm_timing.profiles import Profile
 from swtpm_timing.scenarios import application, runner
 from swtpm_timing.studies import applications
-from swtpm_timing.tomlfile import Table
 from swtpm_timing.tpm import swtpm
 from swtpm_timing.virt.lab import Lab
 

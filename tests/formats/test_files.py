@@ -8,15 +8,17 @@ from dataclasses import astuple
 import pytest
 
 from fixtures.studies import study
-from swtpm_timing import plugin, profiles, table, traces
+from swtpm_timing import profiles, traces
 from swtpm_timing.errors import InputError
 from swtpm_timing.options import Options
+from swtpm_timing.plugin import compiler, counters
 from swtpm_timing.pricing import Work
 from swtpm_timing.scenarios import definition as scenarios
 from swtpm_timing.studies import definition as studies
 from swtpm_timing.studies import store
 from swtpm_timing.studies.results import Budget, Tolerance
-from swtpm_timing.virt import installation, layout
+from swtpm_timing.virt import layout
+from swtpm_timing.virt.host import installation
 
 DIGESTS = {
     "base.toml": "sha256:5ad7671489ec8a5c94335f4cf53cc41d3d088238d48dd85bd8559e4022c3af66",
@@ -41,8 +43,8 @@ def test_a_profile_keeps_its_labels_and_its_charges_under_a_seed(samples):
         *("The same, with a faster RSA engine and little RAM", "base"),
     ]
     assert chip.costs["command"].source == "invented for this sample"
-    assert chip.unfit_ops == ["mldsa_sign_44"]
-    pricer = table.pricer(chip, Options(seed=7))
+    assert chip.ops_exceeding_ram == ["mldsa_sign_44"]
+    pricer = compiler.pricer(chip, Options(seed=7))
     for work, time_ms, energy_mj, basis in [
         (RANDOM, 4.633802, 0.46338, "measured"),
         (RANDOM, 4.800244, 0.480024, "measured"),
@@ -66,7 +68,7 @@ def test_a_profile_keeps_its_labels_and_its_charges_under_a_seed(samples):
     ],
 )
 def test_other_profiles_keep_their_means(samples, name, work, time_ms):
-    pricer = table.pricer(profiles.load(samples / name), Options(variance="mean"))
+    pricer = compiler.pricer(profiles.load(samples / name), Options(variance="mean"))
     assert pricer.charge(work).time_ms == time_ms
 
 
@@ -132,7 +134,7 @@ def test_a_scenario_keeps_its_settings(samples):
 
 
 def test_a_running_plugin_s_counters_are_read(samples):
-    status = plugin.read_status(samples / "status.json")
+    status = counters.read(samples / "status.json")
     assert (status.profile, status.commands, status.charged_ms) == (
         "infineon-1.2-paper",
         17,
@@ -166,7 +168,7 @@ def test_an_installation_is_removed_whole(samples):
         ("results/study.json", store.load),
         ("results/cells/887eeb5240aa0122/cell.json", lambda path: store.load(path.parents[2])),
         ("scenario/scenario.toml", lambda path: scenarios.load(path.parent)),
-        ("status.json", plugin.read_status),
+        ("status.json", counters.read),
         ("installation.json", uninstall),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

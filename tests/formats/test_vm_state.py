@@ -8,14 +8,16 @@ import pytest
 
 from fixtures.tpms import cli
 from fixtures.virsh import run, succeed, timing, virsh
-from swtpm_timing import extension_files, paths
-from swtpm_timing.designs import bench, oracle
-from swtpm_timing.designs.post_quantum import Algorithm, Key, PostQuantumTpm, check_quote
-from swtpm_timing.designs.tree_counters import TreeCounters
+from swtpm_timing._support import paths
 from swtpm_timing.errors import InputError
 from swtpm_timing.faults import Fault
 from swtpm_timing.options import Options
-from swtpm_timing.virt import figures, hook, layout, metadata, tables
+from swtpm_timing.papers.designs import bench, oracle
+from swtpm_timing.papers.designs.post_quantum import Algorithm, Key, PostQuantumTpm, check_quote
+from swtpm_timing.papers.designs.tree_counters import TreeCounters
+from swtpm_timing.plugin import extension_files
+from swtpm_timing.virt import hook, layout
+from swtpm_timing.virt.domain import digest_note, metadata, tables
 
 NONCE = bytes(20)
 
@@ -62,7 +64,7 @@ def test_a_migration_needs_the_same_code_in_the_administrator_s_extensions(
     (tmp_path / "oracle.py").write_text("# the source's")
     domain = domain_of(samples)
     compiled = tables.compile_for(domain, metadata.parse(domain))
-    note = ElementTree.fromstring(figures.note(compiled, extension_files.digest(["oracle"])))
+    note = ElementTree.fromstring(digest_note.note(compiled, extension_files.digest(["oracle"])))
     domain.find("metadata/{*}running").attrib = note.attrib
     hook.run("migrate", domain)
     (tmp_path / "oracle.py").write_text("# the destination's")

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from swtpm_timing._support.messages import quiet
 from swtpm_timing.guests import cache
-from swtpm_timing.messages import quiet
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,8 @@
 import pytest
 
+from swtpm_timing._support.messages import quiet
 from swtpm_timing.errors import Error
 from swtpm_timing.guests import accelerator, images, steps
-from swtpm_timing.messages import quiet
 
 pytestmark = pytest.mark.vm
 

@@ -4,8 +4,9 @@ import pytest
 
 from bench import three_vms
 from swtpm_timing.guests.ssh import CommandFailed
-from swtpm_timing.virt import status, tables
+from swtpm_timing.virt import status
 from swtpm_timing.virt.connection import connect
+from swtpm_timing.virt.domain import tables
 
 pytestmark = pytest.mark.vm
 

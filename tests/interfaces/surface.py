@@ -13,13 +13,21 @@ import click
 from click.testing import CliRunner
 
 from swtpm_timing import traces
-from swtpm_timing.calibration import report
 from swtpm_timing.cli import program
-from swtpm_timing.reproduce import applications, chips, commands, oracle, post_quantum, wallet
+from swtpm_timing.measuring.calibration import report
+from swtpm_timing.papers.reproduce import (
+    applications,
+    chips,
+    commands,
+    oracle,
+    post_quantum,
+    wallet,
+)
 from swtpm_timing.scenarios.results import Result
 from swtpm_timing.studies.comparison import Comparison
 from swtpm_timing.studies.reports.findings import Finding
-from swtpm_timing.virt import doctor, status
+from swtpm_timing.virt import status
+from swtpm_timing.virt.host import doctor
 
 ROOT = Path(__file__).parents[2]
 

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from fixtures.virsh import run, succeed
-from swtpm_timing import requirements
+from swtpm_timing._support import requirements
 
 SOURCE = Path(__file__).parents[2]
 HEAVY = ("ansible", "ansible_runner", "matplotlib", "numpy", "scipy")

@@ -11,9 +11,11 @@ import pytest
 
 from bench.common import GET_RANDOM
 from fixtures.tpms import COMMAND, PAPER_PRO, cli, send_paper_commands
-from swtpm_timing import paths, plugin, profiles, table
+from swtpm_timing import profiles
+from swtpm_timing._support import paths
 from swtpm_timing.errors import Error
 from swtpm_timing.options import Options
+from swtpm_timing.plugin import compiler, preloading
 from swtpm_timing.tpm import swtpm
 from swtpm_timing.tpm.connection import SocketConnection
 from swtpm_timing.tpm.tpm12 import Tpm12, Usage
@@ -95,7 +97,7 @@ def test_a_file_that_is_no_trace_is_not_overwritten(tmp_path):
 def test_a_library_that_does_not_load_is_noticed(monkeypatch, tmp_path):
     monkeypatch.setattr(paths, "PRELOAD_LIBRARY", tmp_path / "gone.so")
     with pytest.raises(Error, match="did not load"):
-        plugin.probe("swtpm")
+        preloading.probe("swtpm")
 
 
 def test_the_library_loads_from_a_folder_with_a_space(monkeypatch, tmp_path):
@@ -111,11 +113,11 @@ def test_the_library_loads_from_a_folder_with_a_space(monkeypatch, tmp_path):
     [(lambda text: text[:2000], "the table is damaged"), (str, "the profile is for TPM 1.2")],
 )
 def test_the_plugin_itself_refuses_a_table_it_cannot_use(tmp_path, damage, cause):
-    text = table.compile_table(profiles.find("infineon-1.2"), Options())
+    text = compiler.compile_settings(profiles.find("infineon-1.2"), Options())
     (tmp_path / "table").write_text(damage(text))
     result = subprocess.run(
         swtpm_arguments(tmp_path, "--tpm2"),
-        env=plugin.environment(tmp_path / "table"),
+        env=preloading.environment(tmp_path / "table"),
         capture_output=True,
         text=True,
         timeout=60,

@@ -8,9 +8,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fixtures.tpms import PAPER_PRO, cli
-from swtpm_timing import profiles, table
+from swtpm_timing import profiles
 from swtpm_timing.errors import InputError
 from swtpm_timing.options import Options
+from swtpm_timing.plugin import compiler
 from swtpm_timing.profiles import store
 
 HEAD = 'format = 1\nextends = "infineon-1.2"\n'
@@ -177,4 +178,4 @@ def test_a_damaged_profile_either_runs_or_is_refused(tmp_path, data):
     except InputError as error:
         assert "chip.toml" in str(error)
     else:
-        assert table.pricer(profile, Options())
+        assert compiler.pricer(profile, Options())

@@ -4,7 +4,7 @@ import pytest
 
 from fixtures.studies import CHIP, OTHER_CHIP, replace_vms, write_study
 from swtpm_timing import profiles
-from swtpm_timing.messages import quiet
+from swtpm_timing._support.messages import quiet
 from swtpm_timing.studies import definition, execution, store
 
 

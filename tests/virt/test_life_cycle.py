@@ -12,9 +12,10 @@ import pytest
 from bench import bare_guest
 from fixtures.tpms import cli
 from fixtures.virsh import eventually, run, succeed, swtpm_timing, timing, virsh
-from swtpm_timing import plugin, traces
+from swtpm_timing import traces
 from swtpm_timing.errors import Error
-from swtpm_timing.virt import figures
+from swtpm_timing.plugin import counters
+from swtpm_timing.virt.domain import digest_note
 from swtpm_timing.virt.lab import temporary_lab
 from swtpm_timing.virt.layout import VmFiles
 
@@ -85,8 +86,8 @@ def files(guest):
     return VmFiles.system(guest.uuid, guest.lab.root)
 
 
-def counters(guest):
-    return plugin.read_status(files(guest).status)
+def counters_of(guest):
+    return counters.read(files(guest).status)
 
 
 def attach(guest, *flags, profile=PROFILE):
@@ -99,7 +100,7 @@ def stall(guest, stall_ms, command="TPM2_Hash"):
 
 def is_waiting(guest):
     """swtpm's main loop calls poll, and only the plugin's wait calls ppoll."""
-    call = guest.lab.root / f"proc/{counters(guest).pid}/syscall"
+    call = guest.lab.root / f"proc/{counters_of(guest).pid}/syscall"
     return call.read_text().split()[0] == PPOLL
 
 
@@ -116,7 +117,7 @@ def finish_long_command(guest):
 def assert_intact(guest):
     assert SECRET.encode() in exchange(guest, UNSEAL)
     assert exchange(guest, READ_PCR_15).endswith(hashlib.sha256(bytes(32) + MEASUREMENT).digest())
-    live = counters(guest)
+    live = counters_of(guest)
     assert (live.profile, live.options["seed"]) == (PROFILE, 5)
     *_, unseal, _ = traces.read(files(guest).trace)
     assert (unseal.command, unseal.interrupted) == ("TPM2_Unseal", None)
@@ -144,7 +145,7 @@ def snapshot_and_revert(guest, labs):
 def migrate(guest, labs):
     destination = labs[guest.lab is labs[0]]
     addresses = ("--migrateuri", "tcp://127.0.0.1", "--listen-address", "127.0.0.1")
-    eventually(lambda: figures.NAMESPACE in guest.virsh("dumpxml"))
+    eventually(lambda: digest_note.NAMESPACE in guest.virsh("dumpxml"))
     guest.virsh("migrate", destination.uri, "--live", "--unsafe", *addresses)
     guest.lab = destination
 
@@ -168,7 +169,7 @@ def test_a_new_swtpm_starts_the_sequence_and_the_counters_again(guest, labs):
     def charges():
         for _ in range(3):
             exchange(guest, UNSEAL)
-        assert counters(guest).commands == 3
+        assert counters_of(guest).commands == 3
         return [record.charged_ms for record in traces.read(files(guest).trace)]
 
     managedsave(guest, labs)
@@ -179,35 +180,35 @@ def test_a_new_swtpm_starts_the_sequence_and_the_counters_again(guest, labs):
 
 def test_a_restart_of_libvirtd_restarts_nothing(guest):
     stall(guest, STALL_MS)
-    pid = counters(guest).pid
+    pid = counters_of(guest).pid
     guest.lab.restart_libvirtd()
     assert_intact(guest)
 
     begin_long_command(guest)
-    before = counters(guest)
+    before = counters_of(guest)
     guest.lab.restart_libvirtd()
-    assert counters(guest) == before
+    assert counters_of(guest) == before
     # The companion still hears of a job.
     guest.virsh("snapshot-create-as", "after")
     guest.virsh("snapshot-delete", "after")
     finish_long_command(guest)
     assert_intact(guest)
-    assert counters(guest).pid == pid
+    assert counters_of(guest).pid == pid
     assert list(traces.read(files(guest).trace))[-3].interrupted == "save"
 
 
 def test_a_reset_keeps_the_swtpm_and_its_counts(guest):
     """The first reset finds the TPM idle. The second finds it in the firmware's self-test."""
     attach(guest, "--seed", "5", "--fault", "TPM2_SelfTest,stall_ms=5000,nth=1")
-    before = counters(guest)
+    before = counters_of(guest)
     guest.virsh("reset")
-    eventually(lambda: counters(guest).commands > before.commands and is_waiting(guest))
+    eventually(lambda: counters_of(guest).commands > before.commands and is_waiting(guest))
     guest.virsh("reset")
     guest.wait_for_boot()
     assert exchange(guest, READ_PCR_15).endswith(bytes(32))
     exchange(guest, EXTEND_PCR_15)
     assert_intact(guest)
-    assert (counters(guest).pid, counters(guest).faulted) == (before.pid, before.faulted + 1)
+    assert (counters_of(guest).pid, counters_of(guest).faulted) == (before.pid, before.faulted + 1)
 
 
 @on_one_guest
@@ -222,7 +223,7 @@ def test_a_destination_without_the_same_figures_refuses(guest, labs):
         migrate(guest, labs)
 
     # From here on, the digest is the one that a plain start notes.
-    guest.virsh("metadata", figures.NAMESPACE, "--live", "--remove")
+    guest.virsh("metadata", digest_note.NAMESPACE, "--live", "--remove")
     managedsave(guest, labs)
     theirs.write_text(ours.read_text().replace("sign 1", "sign 2"))
     with pytest.raises(Error, match="the destination has other figures for the profile own"):
@@ -234,10 +235,10 @@ def test_a_destination_without_the_same_figures_refuses(guest, labs):
 
 def test_a_stall_gives_the_guest_its_own_time_out(guest):
     stall(guest, 3000, "TPM2_GetRandom")
-    before = counters(guest).commands
+    before = counters_of(guest).commands
     guest.run(f"{shell_for(GET_RANDOM)} >/run/reply 2>&1 &")
     answers_during_the_wait = 0
-    while counters(guest).commands == before:
+    while counters_of(guest).commands == before:
         was_waiting = is_waiting(guest)
         guest.run(":")
         guest.virsh("qemu-monitor-command", "--hmp", "info status")

@@ -10,7 +10,8 @@ import pytest
 from fixtures.libtpms import libtpms_with, stock_libtpms
 from fixtures.virsh import eventually, run, succeed, swtpm_timing, timing, virsh
 from swtpm_timing import traces
-from swtpm_timing.virt import lab_mounts, layout
+from swtpm_timing.virt import layout
+from swtpm_timing.virt.lab import mounts
 from swtpm_timing.virt.layout import VmFiles
 
 pytestmark = pytest.mark.vm
@@ -85,7 +86,7 @@ def test_a_mistake_stops_the_start(lab, define, element, tpm, causes):
         ((layout.WRAPPER, "export LD_PRELOAD", "export DROPPED"), "did not load into"),
         ((layout.WRAPPER, "socket=${argument#*path=}", ":"), "without the wrapper"),
         ((layout.WRAPPER, 'TABLE="', 'TABLE="/nowhere'), "/nowhere"),
-        ((layout.HOOK, str(lab_mounts.python()), "/nowhere/python"), "broken or gone"),
+        ((layout.HOOK, str(mounts.python()), "/nowhere/python"), "broken or gone"),
     ],
 )
 def test_a_broken_installation_stops_a_timed_vm(lab, define, damage, cause):
@@ -110,7 +111,7 @@ def test_other_vms_start_with_the_package_and_library_broken(lab, define):
     decoy = '\n  <metadata><tpm:timing xmlns:tpm="urn:swtpm-timing:1" profile="x"/></metadata>\n'
     vm = define(timing('about="urn:swtpm-timing:1"', "urn:another-program"), description=decoy)
     with (
-        damaged(lab, layout.HOOK, str(lab_mounts.python()), "/nowhere/python"),
+        damaged(lab, layout.HOOK, str(mounts.python()), "/nowhere/python"),
         damaged(lab, layout.LIBRARY, None, "not a library"),
     ):
         succeed(virsh(lab, "start", vm, "--paused"))

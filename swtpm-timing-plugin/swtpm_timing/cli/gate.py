@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
+from swtpm_timing._support.messages import printable
 from swtpm_timing.errors import Error
-from swtpm_timing.messages import printable
 from swtpm_timing.studies import checks
 from swtpm_timing.studies.checks import Check
 

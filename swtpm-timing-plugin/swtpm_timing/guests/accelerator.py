@@ -4,9 +4,9 @@ import os
 import subprocess
 from pathlib import Path
 
+from swtpm_timing._support.messages import Progress
 from swtpm_timing.errors import InputError
 from swtpm_timing.guests import cache, steps
-from swtpm_timing.messages import Progress
 
 VARIABLE = "SWTPM_TIMING_ACCELERATOR"
 QEMU = "qemu-system-x86_64"
@@ -34,7 +34,7 @@ def choose(kernel: Path, progress: Progress) -> str:
 def boots(kernel: Path, accelerator: str, within_s: float) -> bool:
     """Say whether a kernel with no disk gets as far as looking for one."""
     command: list[str | Path] = [
-        *(*steps.TETHERED, QEMU, "-accel", accelerator, "-cpu", "max", "-m", "256"),
+        *(*steps.KILLED_WITH_PARENT, QEMU, "-accel", accelerator, "-cpu", "max", "-m", "256"),
         *("-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot"),
         *("-kernel", kernel, "-append", "console=ttyS0 quiet panic=-1"),
     ]

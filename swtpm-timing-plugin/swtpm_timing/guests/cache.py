@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from swtpm_timing.messages import Progress
+from swtpm_timing._support.messages import Progress
 
 VARIABLE = "SWTPM_TIMING_CACHE"
 KEEP_UNUSED_S = 30 * 24 * 3600

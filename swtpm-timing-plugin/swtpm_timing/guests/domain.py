@@ -6,7 +6,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from swtpm_timing import paths
+from swtpm_timing._support import paths
 from swtpm_timing.guests.images import Image
 from swtpm_timing.guests.network import Link
 

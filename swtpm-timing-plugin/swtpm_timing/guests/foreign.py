@@ -4,9 +4,9 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from swtpm_timing._support.messages import Progress
 from swtpm_timing.errors import InputError
 from swtpm_timing.guests import cache, images, steps
-from swtpm_timing.messages import Progress
 
 _MAGIC = b"QFI\xfb"
 _BACKING_FILE_OFFSET = slice(8, 16)

@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from swtpm_timing import paths
+from swtpm_timing._support import paths
+from swtpm_timing._support.messages import Progress, quiet
 from swtpm_timing.errors import Error
 from swtpm_timing.guests import cache, mirror, steps
-from swtpm_timing.messages import Progress, quiet
 
 RECIPE = paths.DATA / "vm-images" / "debian-12"
 ANSIBLE = paths.DATA / "ansible"

@@ -12,13 +12,13 @@ from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from swtpm_timing import requirements
+from swtpm_timing._support import requirements
+from swtpm_timing._support.messages import Progress, quiet
 from swtpm_timing.errors import Error
 from swtpm_timing.guests import accelerator, cache, domain, steps
 from swtpm_timing.guests.guest import TIMEOUT_S, Guest
 from swtpm_timing.guests.network import Link
 from swtpm_timing.guests.virsh import virsh
-from swtpm_timing.messages import Progress, quiet
 from swtpm_timing.virt import status
 from swtpm_timing.virt.connection import connect
 from swtpm_timing.virt.lab import Lab

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import ansible_runner
 
-from swtpm_timing import paths
+from swtpm_timing._support import paths
 from swtpm_timing.errors import Error
 from swtpm_timing.guests.steps import tail
 

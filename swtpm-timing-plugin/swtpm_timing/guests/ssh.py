@@ -46,7 +46,14 @@ class Ssh:
             settings |= {"StrictHostKeyChecking": "no", "UserKnownHostsFile": "/dev/null"}
         # For another client, such as Ansible, to share the connection.
         self.options = ["-F/dev/null", *(f"-o{key}={value}" for key, value in settings.items())]
-        self._ssh = [*steps.TETHERED, "ssh", *self.options, "-p", str(port), "root@127.0.0.1"]
+        self._ssh = [
+            *steps.KILLED_WITH_PARENT,
+            "ssh",
+            *self.options,
+            "-p",
+            str(port),
+            "root@127.0.0.1",
+        ]
 
     def connect(self, timeout_s: float) -> None:
         self.close()

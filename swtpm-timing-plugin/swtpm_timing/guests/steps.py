@@ -9,18 +9,18 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from swtpm_timing._support.messages import Progress, printable
 from swtpm_timing.errors import Error
-from swtpm_timing.messages import Progress, printable
 
 # Put before a command, ends it when this process ends, even by SIGKILL.
-TETHERED = ("setpriv", "--pdeathsig=KILL")
+KILLED_WITH_PARENT = ("setpriv", "--pdeathsig=KILL")
 
 _REPORT_EVERY_S = 15
 
 # A step has its own processes and mounts. When the first of those processes ends, the kernel ends
 # all others, even daemons that a package started, and drops the mounts.
 _CONTAINED = (
-    *TETHERED,
+    *KILLED_WITH_PARENT,
     *("unshare", "--pid", "--mount-proc", "--kill-child"),
     *("sh", "-c", 'trap "exit 1" TERM; "$@" & wait $!', "step"),
 )

@@ -9,7 +9,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 
-from swtpm_timing.profiles.model import CommandTime, Figure, Profile
+from swtpm_timing.profiles.model import CommandTime, Cost, Profile
 
 
 def digest(profile: Profile) -> str:
@@ -20,7 +20,7 @@ def digest(profile: Profile) -> str:
         under = _sha256(_costs(ancestor))
         for time in ancestor.own_commands:
             commands[" ".join(time.key)] = _command(time) | {"costs": under}
-    stated = {"costs": _costs(profile), "commands": commands, "unfit": profile.unfit_ops}
+    stated = {"costs": _costs(profile), "commands": commands, "unfit": profile.ops_exceeding_ram}
     return f"sha256:{_sha256(stated)}"
 
 
@@ -29,24 +29,24 @@ def _sha256(value: object) -> str:
 
 
 def _costs(profile: Profile) -> dict[str, object]:
-    return {op: _figure(figure) for op, figure in profile.costs.items()}
+    return {op: _cost(cost) for op, cost in profile.costs.items()}
 
 
 def _command(time: CommandTime) -> dict[str, object]:
     slopes = {"in_byte_ms": time.in_byte_ms, "in_byte_mj": time.in_byte_mj}
-    return _figure(time.figure) | _numbers(slopes) | {"work": _numbers(time.work.counts)}
+    return _cost(time.cost) | _numbers(slopes) | {"work": _numbers(time.work.counts)}
 
 
-def _figure(figure: Figure) -> dict[str, object]:
-    said: dict[str, object] = {"time_ms": _exact(figure.time_ms), "basis": figure.basis}
-    if figure.energy_mj is not None:
-        said["energy_mj"] = _exact(figure.energy_mj)
-    if figure.min_ms is not None:
-        said["min_ms"] = _exact(figure.min_ms)
-    elif figure.quantiles_ms:
-        said["quantiles_ms"] = {_exact(p): _exact(ms) for p, ms in figure.quantiles_ms.items()}
-    if figure.prime_search:
-        said["pool_primes"] = figure.pool_primes
+def _cost(cost: Cost) -> dict[str, object]:
+    said: dict[str, object] = {"time_ms": _exact(cost.time_ms), "basis": cost.basis}
+    if cost.energy_mj is not None:
+        said["energy_mj"] = _exact(cost.energy_mj)
+    if cost.min_ms is not None:
+        said["min_ms"] = _exact(cost.min_ms)
+    elif cost.quantiles_ms:
+        said["quantiles_ms"] = {_exact(p): _exact(ms) for p, ms in cost.quantiles_ms.items()}
+    if cost.prime_search:
+        said["pool_primes"] = cost.pool_primes
     return said
 
 

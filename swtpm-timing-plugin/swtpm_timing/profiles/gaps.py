@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from swtpm_timing.pricing import BASES, OPS
 from swtpm_timing.profiles import spreads
-from swtpm_timing.profiles.model import Figure
+from swtpm_timing.profiles.model import Cost
 
 _HASH_BLOCK_BYTES = {"sha256_block": 64, "sha1_block": 64, "sha384_block": 128, "sha512_block": 128}
 _CIPHER_BLOCK_BYTES = 16
@@ -55,7 +55,7 @@ REQUIRED = (
 """A profile states one op of each of these groups; the rest can be filled in."""
 
 
-def filled(stated: Mapping[str, Figure]) -> dict[str, Figure]:
+def filled(stated: Mapping[str, Cost]) -> dict[str, Cost]:
     """Return a cost for every op."""
     known = {**_twins(stated), **stated}
     guesses = _guesses(known["rsa_sign_2048"])
@@ -68,8 +68,8 @@ def _split(op: str) -> tuple[str, str]:
     return family, size
 
 
-def _twins(stated: Mapping[str, Figure]) -> dict[str, Figure]:
-    found: dict[str, Figure] = {}
+def _twins(stated: Mapping[str, Cost]) -> dict[str, Cost]:
+    found: dict[str, Cost] = {}
     for op in OPS:
         family, size = _split(op)
         for twin_family, factor in _TWINS.get(family, {}).items():
@@ -81,8 +81,8 @@ def _twins(stated: Mapping[str, Figure]) -> dict[str, Figure]:
     return found
 
 
-def _guesses(signature: Figure) -> dict[str, Figure]:
-    def guess(ratio: float) -> Figure:
+def _guesses(signature: Cost) -> dict[str, Cost]:
+    def guess(ratio: float) -> Cost:
         source = f"{ratio:g} times rsa_sign_2048, the median of TPMScan's discrete chips"
         return replace(signature.scaled(ratio, "assumed", source), quantiles_ms={})
 
@@ -93,7 +93,7 @@ def _guesses(signature: Figure) -> dict[str, Figure]:
     }
 
 
-def _other_cost(op: str, known: Mapping[str, Figure], guesses: Mapping[str, Figure]) -> Figure:
+def _other_cost(op: str, known: Mapping[str, Cost], guesses: Mapping[str, Cost]) -> Cost:
     if op == "nv_write":
         return known["command"].scaled(0, "assumed", "not known for this chip, and not charged")
     if op == "hmac":
@@ -107,18 +107,18 @@ def _other_cost(op: str, known: Mapping[str, Figure], guesses: Mapping[str, Figu
     return _from_nearest_size(op, known) or guesses.get(op) or _from_guess(op, guesses)
 
 
-def _mldsa_guess(op: str, signature: Figure) -> Figure:
+def _mldsa_guess(op: str, signature: Cost) -> Cost:
     source = f"{_MLDSA_RATIOS[op]:g} times rsa_sign_2048, as on the SEALSQ QVault"
-    figure = replace(signature.scaled(_MLDSA_RATIOS[op], "assumed", source), quantiles_ms={})
+    cost = replace(signature.scaled(_MLDSA_RATIOS[op], "assumed", source), quantiles_ms={})
     if op == "mldsa_sign_44":
-        return spreads.with_attempts(figure, _FIRST_ATTEMPT_SHARE * figure.time_ms)
-    return figure
+        return spreads.with_attempts(cost, _FIRST_ATTEMPT_SHARE * cost.time_ms)
+    return cost
 
 
-def _from_guess(op: str, guesses: Mapping[str, Figure]) -> Figure:
-    figure = _from_nearest_size(op, guesses)
-    assert figure, f"no guess covers {op}"
-    return figure
+def _from_guess(op: str, guesses: Mapping[str, Cost]) -> Cost:
+    cost = _from_nearest_size(op, guesses)
+    assert cost, f"no guess covers {op}"
+    return cost
 
 
 def _bits(op: str) -> int:
@@ -126,7 +126,7 @@ def _bits(op: str) -> int:
     return 256 if size in ("sm2", "ed25519") else int(size.lstrip("pbn"))
 
 
-def _from_nearest_size(op: str, costs: Mapping[str, Figure]) -> Figure | None:
+def _from_nearest_size(op: str, costs: Mapping[str, Cost]) -> Cost | None:
     family = _split(op)[0]
     others = [other for other in OPS if other in costs and _split(other)[0] == family]
     if not others:

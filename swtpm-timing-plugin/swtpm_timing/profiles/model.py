@@ -9,7 +9,7 @@ from swtpm_timing.pricing import Work
 
 
 @dataclass(frozen=True)
-class Figure:
+class Cost:
     """A mean time, how it varies, and where it comes from.
 
     `quantiles_ms` maps percentiles, from 0 to 100, to times. With `prime_search` the time is
@@ -26,7 +26,7 @@ class Figure:
     pool_primes: int = 0
     min_ms: float | None = None
 
-    def scaled(self, factor: float, basis: str, source: str) -> "Figure":
+    def scaled(self, factor: float, basis: str, source: str) -> "Cost":
         """Return the figure of other work, which is `factor` times this work and has no pool."""
         return replace(
             self,
@@ -49,7 +49,7 @@ class CommandTime:
     """
 
     work: Work
-    figure: Figure
+    cost: Cost
     in_byte_ms: float = 0.0
     in_byte_mj: float = 0.0
 
@@ -72,7 +72,7 @@ class Profile:
     """A chip. `costs` and `commands` hold what is stated, here or in the profile it extends."""
 
     name: str
-    costs: Mapping[str, Figure]
+    costs: Mapping[str, Cost]
     commands: Mapping[tuple[str, str], CommandTime] = field(default_factory=dict)
     tpm_version: str | None = None
     vendor: str | None = None
@@ -90,7 +90,7 @@ class Profile:
         return self.memory[op].size_bytes <= self.ram_bytes
 
     @property
-    def unfit_ops(self) -> list[str]:
+    def ops_exceeding_ram(self) -> list[str]:
         return [op for op in sorted(self.memory) if not self.has_room_for(op)]
 
     @property

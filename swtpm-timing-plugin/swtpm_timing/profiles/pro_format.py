@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
+from swtpm_timing._support.textfile import read_text
+from swtpm_timing._support.tomlfile import MAX_NUMBER
 from swtpm_timing.errors import InputError, suggestion
-from swtpm_timing.profiles.model import Figure, Profile
-from swtpm_timing.textfile import read_text
-from swtpm_timing.tomlfile import MAX_NUMBER
+from swtpm_timing.profiles.model import Cost, Profile
 
 # Each variable's op, and how many of the variable's units make one such op.
 _VARIABLES = {
@@ -25,7 +25,7 @@ _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
 
 def read(path: Path) -> Profile:
-    costs: dict[str, Figure] = {}
+    costs: dict[str, Cost] = {}
     for number, line in enumerate(read_text(path).split("\n"), 1):
         content = line.partition("#")[0]
         if not costs and _is_title(content):
@@ -38,7 +38,7 @@ def read(path: Path) -> Profile:
             if op in costs:
                 raise InputError(f"{place}: given twice")
             time_ms = _milliseconds(value, place) * units
-            costs[op] = Figure(time_ms, "derived", f"{name.lower()} in {path.name}")
+            costs[op] = Cost(time_ms, "derived", f"{name.lower()} in {path.name}")
     missing = [name for name, (op, _) in _VARIABLES.items() if op not in costs]
     if missing:
         raise InputError(f"{path}: missing {', '.join(missing)}; a .pro file gives all seven")

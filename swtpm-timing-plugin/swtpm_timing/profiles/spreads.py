@@ -1,11 +1,11 @@
-"""Turns a figure's variation into the quantile function that the plugin draws from."""
+"""Turns a cost's variation into the quantile function that the plugin draws from."""
 
 import functools
 import itertools
 import math
 from dataclasses import replace
 
-from swtpm_timing.profiles.model import Figure
+from swtpm_timing.profiles.model import Cost
 
 Points = list[tuple[float, float]]
 """Probabilities from 0 to 1, each with a ratio to the mean. Lines join them."""
@@ -26,28 +26,28 @@ _LEAST_TAIL = 0.1
 _MEAN_TOLERANCE = 0.002
 
 
-def points(figure: Figure) -> Points:
-    """Return the spread of a figure, or of one of its two primes; empty if it does not vary."""
-    if figure.prime_search:
+def points(cost: Cost) -> Points:
+    """Return the spread of a cost, or of one of its two primes; empty if it does not vary."""
+    if cost.prime_search:
         return _prime_search()
-    if not figure.quantiles_ms or not figure.time_ms:
+    if not cost.quantiles_ms or not cost.time_ms:
         return []
-    line = [(percent / 100, ms / figure.time_ms) for percent, ms in figure.quantiles_ms.items()]
+    line = [(percent / 100, ms / cost.time_ms) for percent, ms in cost.quantiles_ms.items()]
     return _with_true_mean(_with_rare_maximum(line))
 
 
-def with_attempts(figure: Figure, min_ms: float) -> Figure:
+def with_attempts(cost: Cost, min_ms: float) -> Cost:
     """Spread a signature's time over whole attempts, each accepted with one probability.
 
     `min_ms` is the time when the first is. Each further attempt adds the same.
     """
-    attempt_ms = (figure.time_ms - min_ms) / (MEAN_ATTEMPTS - 1)
+    attempt_ms = (cost.time_ms - min_ms) / (MEAN_ATTEMPTS - 1)
     edges = [100 * (1 - (1 - 1 / MEAN_ATTEMPTS) ** done) for done in range(MOST_ATTEMPTS)]
     quantiles = {}
     for rejected, (low, high) in enumerate(itertools.pairwise([*edges, 100.0])):
         start = round(low + 1e-6, 6) if rejected else 0.0
         quantiles[start] = quantiles[round(high, 6)] = min_ms + rejected * attempt_ms
-    return replace(figure, quantiles_ms=quantiles, min_ms=min_ms)
+    return replace(cost, quantiles_ms=quantiles, min_ms=min_ms)
 
 
 @functools.cache

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from swtpm_timing import paths
+from swtpm_timing._support import paths
 from swtpm_timing.errors import InputError, suggestion
 from swtpm_timing.profiles import pro_format, toml_format
 from swtpm_timing.profiles.model import Profile
 
 SHIPPED = paths.DATA / "profiles"
 ADMINISTRATORS = Path("/etc/swtpm-timing/profiles")
-LENT = Path("/run/swtpm-timing/profiles")
+TEMPORARY = Path("/run/swtpm-timing/profiles")
 """Exists only inside a lab, while one of its VMs runs under a profile that was given as a file."""
 
 MAX_EXTENDS = 16
@@ -44,7 +44,7 @@ def find(name: str) -> Profile:
             f"{name!r:.120} is not the name of a profile; to use a file of your own, put it in"
             f" {ADMINISTRATORS} and give its name without the suffix"
         )
-    candidates = _candidates(name, [LENT, ADMINISTRATORS, SHIPPED])
+    candidates = _candidates(name, [TEMPORARY, ADMINISTRATORS, SHIPPED])
     if not candidates:
         raise InputError(_unknown(name))
     return _read(candidates[0], [])

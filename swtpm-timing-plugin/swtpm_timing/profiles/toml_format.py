@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from swtpm_timing._support.tomlfile import Table
 from swtpm_timing.errors import InputError, suggestion
 from swtpm_timing.pricing import BASES, COMMANDS, OPS, TPM_VERSIONS, Work, spelling_of, version_of
 from swtpm_timing.profiles import gaps, spreads
-from swtpm_timing.profiles.model import CommandTime, Figure, Memory, Profile
-from swtpm_timing.tomlfile import Table
+from swtpm_timing.profiles.model import CommandTime, Cost, Memory, Profile
 
 FORMAT = 1
 MAX_POOL_PRIMES = 1024
@@ -70,7 +70,7 @@ def _tpm_version(file: Table, base: Profile) -> str | None:
     return version
 
 
-def _costs(table: Table, sources: Mapping[str, str]) -> dict[str, Figure]:
+def _costs(table: Table, sources: Mapping[str, str]) -> dict[str, Cost]:
     table.allow_only(OPS)
     costs = {}
     for op in table:
@@ -78,7 +78,7 @@ def _costs(table: Table, sources: Mapping[str, str]) -> dict[str, Figure]:
         makes_key = op.startswith(("rsa_keygen", "rsa_derive"))
         retry_keys = ("min_ms",) if op.startswith("mldsa_sign") else ()
         entry.allow_only(_FIGURE_KEYS + retry_keys + (_KEYGEN_KEYS if makes_key else ()))
-        costs[op] = _figure(entry, sources)
+        costs[op] = _cost(entry, sources)
         if costs[op].pool_primes and op.startswith("rsa_derive"):
             raise entry.error("pool_primes", "a primary key never comes from a pool")
         if costs[op].quantiles_ms and op.endswith(("_byte", "_block")):
@@ -88,12 +88,12 @@ def _costs(table: Table, sources: Mapping[str, str]) -> dict[str, Figure]:
     return costs
 
 
-def _with_attempts(entry: Table, figure: Figure) -> Figure:
-    if figure.quantiles_ms:
+def _with_attempts(entry: Table, cost: Cost) -> Cost:
+    if cost.quantiles_ms:
         raise entry.error("quantiles_ms", "give either these or min_ms")
-    if entry.number("min_ms") > figure.time_ms:
+    if entry.number("min_ms") > cost.time_ms:
         raise entry.error("min_ms", "is the time of one attempt, and must not exceed time_ms")
-    return spreads.with_attempts(figure, entry.number("min_ms"))
+    return spreads.with_attempts(cost, entry.number("min_ms"))
 
 
 def _memory(table: Table, sources: Mapping[str, str]) -> dict[str, Memory]:
@@ -115,11 +115,11 @@ def _commands(
         entry.allow_only(_COMMAND_KEYS + _FIGURE_KEYS)
         time = CommandTime(
             _work(entry, tpm_version),
-            _figure(entry, sources),
+            _cost(entry, sources),
             entry.optional_number("in_byte_ms") or 0.0,
             entry.optional_number("in_byte_mj") or 0.0,
         )
-        if time.in_byte_mj and time.figure.energy_mj is None:
+        if time.in_byte_mj and time.cost.energy_mj is None:
             raise entry.error("in_byte_mj", "needs energy_mj")
         if time.key in commands:
             raise entry.error("command", f"{' '.join(time.key).strip()} is given twice")
@@ -142,7 +142,7 @@ def _work(entry: Table, tpm_version: str | None) -> Work:
     return Work(command, entry.count("in_bytes"), entry.count("out_bytes"), counts, variant)
 
 
-def _figure(entry: Table, sources: Mapping[str, str]) -> Figure:
+def _cost(entry: Table, sources: Mapping[str, str]) -> Cost:
     time_ms = entry.number("time_ms")
     prime_search = "distribution" in entry and bool(entry.choice("distribution", ["prime-search"]))
     if prime_search and "quantiles_ms" in entry:
@@ -150,7 +150,7 @@ def _figure(entry: Table, sources: Mapping[str, str]) -> Figure:
     if "pool_primes" in entry and not prime_search:
         raise entry.error("pool_primes", 'needs distribution = "prime-search"')
     source = _source(entry, sources)
-    return Figure(
+    return Cost(
         time_ms=time_ms,
         basis=entry.choice("basis", BASES),
         source=source,
@@ -187,10 +187,10 @@ def _quantiles(entry: Table, mean_ms: float) -> dict[float, float]:
 
 
 def _check_energy(profile: Profile) -> None:
-    figures = {f"costs.{op}": figure for op, figure in profile.costs.items()}
-    figures |= {" ".join(key).strip(): time.figure for key, time in profile.commands.items()}
-    for place, figure in figures.items():
-        if (figure.energy_mj is not None) != profile.has_energy:
+    figures = {f"costs.{op}": cost for op, cost in profile.costs.items()}
+    figures |= {" ".join(key).strip(): time.cost for key, time in profile.commands.items()}
+    for place, cost in figures.items():
+        if (cost.energy_mj is not None) != profile.has_energy:
             raise InputError(
-                f"{profile.path}: {place}: energy_mj must be given for every figure or for none"
+                f"{profile.path}: {place}: energy_mj must be given for every cost or for none"
             )

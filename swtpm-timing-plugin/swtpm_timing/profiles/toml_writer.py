@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 
-from swtpm_timing.profiles.model import CommandTime, Figure, Profile
+from swtpm_timing.profiles.model import CommandTime, Cost, Profile
 from swtpm_timing.profiles.toml_format import FORMAT, LABELS
 
 _INHERITED = ("tpm_version", *LABELS, "ram_bytes")
@@ -18,10 +18,10 @@ def dumps(profile: Profile, comment: str = "", extends: str | None = None) -> st
     The parent goes by its name, unless `extends` says where it is.
     """
     base = profile.parent or Profile(profile.name, {})
-    costs = {op: figure for op, figure in profile.costs.items() if figure != base.costs.get(op)}
+    costs = {op: cost for op, cost in profile.costs.items() if cost != base.costs.get(op)}
     memory = {op: need for op, need in profile.memory.items() if need != base.memory.get(op)}
     times = profile.own_commands
-    figures = [*costs.values(), *(time.figure for time in times)]
+    figures = [*costs.values(), *(time.cost for time in times)]
     texts = dict.fromkeys([one.source for one in figures] + [one.source for one in memory.values()])
     sources = {text: f"s{number}" for number, text in enumerate(texts, 1)}
 
@@ -31,7 +31,7 @@ def dumps(profile: Profile, comment: str = "", extends: str | None = None) -> st
     parts = [_comment(comment) + _pairs(head)]
     if sources:
         parts.append("[sources]\n" + _pairs({key: text for text, key in sources.items()}))
-    parts += [f"[costs.{op}]\n" + _pairs(_figure(figure, sources)) for op, figure in costs.items()]
+    parts += [f"[costs.{op}]\n" + _pairs(_cost(cost, sources)) for op, cost in costs.items()]
     parts += [
         f"[memory.{op}]\n" + _pairs(asdict(need) | {"source": sources[need.source]})
         for op, need in memory.items()
@@ -57,17 +57,17 @@ def _comment(text: str) -> str:
     return "".join(f"# {_string(line)[1:-1]}".rstrip() + "\n" for line in text.splitlines())
 
 
-def _figure(figure: Figure, sources: Mapping[str, str]) -> dict[str, object]:
-    quantiles = {f"p{p:g}": ms for p, ms in figure.quantiles_ms.items()}
+def _cost(cost: Cost, sources: Mapping[str, str]) -> dict[str, object]:
+    quantiles = {f"p{p:g}": ms for p, ms in cost.quantiles_ms.items()}
     return {
-        "time_ms": figure.time_ms,
-        "energy_mj": figure.energy_mj,
-        "quantiles_ms": quantiles if quantiles and figure.min_ms is None else None,
-        "min_ms": figure.min_ms,
-        "distribution": "prime-search" if figure.prime_search else None,
-        "pool_primes": figure.pool_primes or None,
-        "basis": figure.basis,
-        "source": sources[figure.source],
+        "time_ms": cost.time_ms,
+        "energy_mj": cost.energy_mj,
+        "quantiles_ms": quantiles if quantiles and cost.min_ms is None else None,
+        "min_ms": cost.min_ms,
+        "distribution": "prime-search" if cost.prime_search else None,
+        "pool_primes": cost.pool_primes or None,
+        "basis": cost.basis,
+        "source": sources[cost.source],
     }
 
 
@@ -80,7 +80,7 @@ def _command(time: CommandTime, sources: Mapping[str, str]) -> dict[str, object]
         "ops": dict(time.work.ops) or None,
         "in_byte_ms": time.in_byte_ms or None,
         "in_byte_mj": time.in_byte_mj or None,
-        **_figure(time.figure, sources),
+        **_cost(time.cost, sources),
     }
 
 

@@ -16,10 +16,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from swtpm_timing._support.messages import Progress, printable
 from swtpm_timing.errors import Error
 from swtpm_timing.guests import foreign, images, steps
 from swtpm_timing.guests.guest import Guest
-from swtpm_timing.messages import Progress, printable
 from swtpm_timing.scenarios.definition import Scenario, Value
 from swtpm_timing.scenarios.run import Run
 

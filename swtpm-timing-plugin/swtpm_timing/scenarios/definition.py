@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from swtpm_timing import paths
+from swtpm_timing._support import paths
+from swtpm_timing._support.messages import Progress
+from swtpm_timing._support.tomlfile import Table
 from swtpm_timing.errors import InputError, suggestion
 from swtpm_timing.guests import cache, images
 from swtpm_timing.guests.domain import Hardware
 from swtpm_timing.guests.images import Layer
-from swtpm_timing.messages import Progress
 from swtpm_timing.pricing import TPM_VERSIONS
-from swtpm_timing.tomlfile import Table
 
 SHIPPED = paths.DATA / "scenarios"
 FORMAT = 1

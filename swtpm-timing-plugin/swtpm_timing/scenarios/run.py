@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from swtpm_timing._support.messages import Progress, printable, quiet
 from swtpm_timing.errors import Error, Refused
 from swtpm_timing.guests.guest import Guest
 from swtpm_timing.guests.ssh import CommandFailed
-from swtpm_timing.messages import Progress, printable, quiet
 from swtpm_timing.tpm.wire import TpmError
 
 Kind = Literal["baseline", "trusted", "attack"]

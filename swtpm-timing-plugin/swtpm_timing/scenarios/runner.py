@@ -10,19 +10,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from swtpm_timing import extension_files, profiles
+from swtpm_timing import profiles
+from swtpm_timing._support.messages import Progress, quiet
 from swtpm_timing.errors import Error, InputError
 from swtpm_timing.guests import machines, network
 from swtpm_timing.guests.domain import Hardware
 from swtpm_timing.guests.guest import TIMEOUT_S, Guest
-from swtpm_timing.messages import Progress, quiet
 from swtpm_timing.options import Options
-from swtpm_timing.profiles import lending
+from swtpm_timing.plugin import extension_files
+from swtpm_timing.profiles import temporary
 from swtpm_timing.scenarios import results
 from swtpm_timing.scenarios.application import Application
 from swtpm_timing.scenarios.definition import Scenario, Value
 from swtpm_timing.scenarios.run import Run
-from swtpm_timing.virt import metadata
+from swtpm_timing.virt.domain import metadata
 from swtpm_timing.virt.lab import Lab
 
 
@@ -134,7 +135,7 @@ def timing_in(
     lab: Lab, profile: profiles.Profile, options: Options, extensions: tuple[str, ...] = ()
 ) -> Iterator[Element]:
     """Yield the element that gives a lab's VM a traced TPM, also if the profile is a file."""
-    with lending.lent(profile, lab.root) as name:
+    with temporary.installed(profile, lab.root) as name:
         yield metadata.Settings(name, options, trace=True, extensions=extensions).element()
 
 

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import yaml
 
+from swtpm_timing._support.textfile import read_text
+from swtpm_timing._support.tomlfile import Table
 from swtpm_timing.guests import cache, foreign, images
 from swtpm_timing.guests.domain import Hardware
 from swtpm_timing.scenarios import application
 from swtpm_timing.scenarios.application import Application
 from swtpm_timing.scenarios.definition import GuestPlan, read_memory_mib, read_packages
 from swtpm_timing.studies.store import MANIFEST
-from swtpm_timing.textfile import read_text
-from swtpm_timing.tomlfile import Table
 
 GUEST_KEYS = (
     *("files", "packages", "playbook", "prepare"),

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from swtpm_timing import extension_files
+from swtpm_timing._support.tomlfile import Table
 from swtpm_timing.errors import suggestion
+from swtpm_timing.plugin import extension_files
 from swtpm_timing.pricing import COMMANDS, spelling_of, version_of
 from swtpm_timing.scenarios.runner import Plan
 from swtpm_timing.studies.results import Budget, Cell
-from swtpm_timing.tomlfile import Table
 
 
 def read(where: Table, planned: Sequence[tuple[Cell, Plan]]) -> Budget:

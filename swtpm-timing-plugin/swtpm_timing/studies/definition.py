@@ -8,10 +8,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from swtpm_timing import extension_files, profiles
+from swtpm_timing import profiles
+from swtpm_timing._support.tomlfile import Table
 from swtpm_timing.errors import InputError, suggestion
 from swtpm_timing.guests.guest import TIMEOUT_S
 from swtpm_timing.options import MAX_SCALE, MODES, VARIANCES, Options
+from swtpm_timing.plugin import extension_files
 from swtpm_timing.profiles import Profile
 from swtpm_timing.profiles.store import is_installed, own_files
 from swtpm_timing.scenarios import definition, runner
@@ -20,7 +22,6 @@ from swtpm_timing.scenarios.definition import Scenario, Value
 from swtpm_timing.studies import applications, budget_tables
 from swtpm_timing.studies.applications import Sources
 from swtpm_timing.studies.results import Cell, Manifest, Tolerance, Workload, canonical
-from swtpm_timing.tomlfile import Table
 
 FORMAT = 1
 REPEATS = 3

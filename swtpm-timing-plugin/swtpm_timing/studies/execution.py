@@ -7,10 +7,11 @@ from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
 
-from swtpm_timing import requirements, traces
+from swtpm_timing import traces
+from swtpm_timing._support import requirements
+from swtpm_timing._support.messages import Progress
 from swtpm_timing.errors import Error
 from swtpm_timing.guests import accelerator
-from swtpm_timing.messages import Progress
 from swtpm_timing.scenarios import runner
 from swtpm_timing.studies import store
 from swtpm_timing.studies.definition import Study

@@ -18,7 +18,9 @@ from typing import TypeVar
 
 import msgspec
 
-from swtpm_timing import formats, outfile, traces
+from swtpm_timing import traces
+from swtpm_timing._support import formats, outfile
+from swtpm_timing._support.textfile import read_text
 from swtpm_timing.errors import Error, InputError, blamed
 from swtpm_timing.profiles import Profile, toml_writer
 from swtpm_timing.scenarios.results import Phase, Result
@@ -31,7 +33,6 @@ from swtpm_timing.studies.results import (
     Results,
     Workload,
 )
-from swtpm_timing.textfile import read_text
 
 MANIFEST = "study.json"
 OUTCOME = "cell.json"

@@ -10,12 +10,14 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from swtpm_timing import extension_files, plugin, requirements, table, traces
+from swtpm_timing import traces
+from swtpm_timing._support import requirements
+from swtpm_timing._support.stock import past_wrapper
 from swtpm_timing.errors import Error
 from swtpm_timing.faults import Fault
 from swtpm_timing.options import Options
+from swtpm_timing.plugin import compiler, extension_files, preloading
 from swtpm_timing.profiles import Profile
-from swtpm_timing.stock import past_wrapper
 from swtpm_timing.tpm.connection import SocketConnection
 
 _START_SECONDS = 60
@@ -77,16 +79,16 @@ def started(
             shutil.copytree(state, folder / "state")
         environment = None
         if profile:
-            compiled = table.compile_table(
+            compiled = compiler.compile_settings(
                 profile, options or Options(), faults, tpm_version=tpm_version
             )
-            plugin.probe(past_wrapper("swtpm"))
+            preloading.probe(past_wrapper("swtpm"))
             (folder / "table").write_text(compiled)
             trace_file = folder / "trace.jsonl" if trace else None
             manifest = folder / "extensions" if extensions else None
             if manifest:
                 manifest.write_text(extension_files.manifest(extensions, tpm_version))
-            environment = plugin.environment(folder / "table", trace_file, manifest)
+            environment = preloading.environment(folder / "table", trace_file, manifest)
         program = [past_wrapper("swtpm")]
         yield stack.enter_context(serving(program, tpm_version, folder, environment, arguments))
 

@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 import msgspec
 
-from swtpm_timing.outfile import write_csv
+from swtpm_timing._support.outfile import write_csv
 from swtpm_timing.traces.reader import Record, Trace
 
 

@@ -9,7 +9,7 @@ from typing import IO, Annotated, Any, Literal
 
 import msgspec
 
-from swtpm_timing import formats
+from swtpm_timing._support import formats
 from swtpm_timing.errors import InputError, blamed
 from swtpm_timing.options import Options
 from swtpm_timing.pricing import Work

@@ -6,15 +6,16 @@ from typing import Any
 
 import msgspec
 
-from swtpm_timing import profiles, table
+from swtpm_timing import profiles
 from swtpm_timing.options import Options
+from swtpm_timing.plugin import compiler
 from swtpm_timing.profiles import Profile
 from swtpm_timing.traces.reader import Record, Trace
 
 
 def reprice(records: Iterable[Record], profile: Profile, options: Options) -> Iterator[Record]:
     """Yield the records with new charges. What the clock showed stays as it was recorded."""
-    pricer = table.pricer(profile, options)
+    pricer = compiler.pricer(profile, options)
     has_energy = profile.has_energy
     for record in records:
         charge = pricer.charge(record.work)

@@ -6,10 +6,11 @@ from xml.etree import ElementTree
 
 import libvirt
 
-from swtpm_timing import extension_files, table
 from swtpm_timing.errors import Error, InputError
-from swtpm_timing.virt import connection, figures, layout, metadata, status, tables
-from swtpm_timing.virt.metadata import Settings
+from swtpm_timing.plugin import compiler, extension_files
+from swtpm_timing.virt import connection, layout, status
+from swtpm_timing.virt.domain import digest_note, metadata, tables
+from swtpm_timing.virt.domain.metadata import Settings
 
 
 def attach(domain: libvirt.virDomain, settings: Settings) -> None:
@@ -39,17 +40,17 @@ def attach_live(domain: libvirt.virDomain, settings: Settings) -> Settings:
     )
     running = connection.definition(domain, as_running=True)
     compiled = tables.compile_for(running, settings)
-    note = figures.note(compiled, figures.noted(running).get("extensions_digest"))
+    note = digest_note.note(compiled, digest_note.noted(running).get("extensions_digest"))
     files = status.files_of(domain)
     if not os.access(files.folder, os.W_OK):
         raise Error(f"changing a running VM writes to {files.folder}: use sudo")
-    if not table.same_plugin_reads(files.table.read_text("utf-8"), compiled):
+    if not compiler.same_plugin_reads(files.table.read_text("utf-8"), compiled):
         raise Error(
             f"{domain.name()} started under another release of swtpm-timing, whose plugin cannot"
             " take this change: leave out --live, then shut the VM down and start it"
         )
     _set(domain, metadata.NAMESPACE, _bare_xml(settings), libvirt.VIR_DOMAIN_AFFECT_LIVE)
-    _set(domain, figures.NAMESPACE, note, libvirt.VIR_DOMAIN_AFFECT_LIVE)
+    _set(domain, digest_note.NAMESPACE, note, libvirt.VIR_DOMAIN_AFFECT_LIVE)
     tables.publish(files.table, compiled)
     return settings
 
@@ -125,5 +126,5 @@ def _set(
     xml: str | None,
     scope: int = libvirt.VIR_DOMAIN_AFFECT_CONFIG,
 ) -> None:
-    prefix = figures.PREFIX if namespace == figures.NAMESPACE else metadata.PREFIX
+    prefix = digest_note.PREFIX if namespace == digest_note.NAMESPACE else metadata.PREFIX
     domain.setMetadata(libvirt.VIR_DOMAIN_METADATA_ELEMENT, xml, prefix, namespace, scope)

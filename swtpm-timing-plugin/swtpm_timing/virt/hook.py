@@ -11,12 +11,13 @@ import time
 from pathlib import Path
 from xml.etree import ElementTree
 
-from swtpm_timing import extension_files, plugin, stock
+from swtpm_timing._support import stock
 from swtpm_timing.errors import Error
-from swtpm_timing.virt import companion, figures, layout, metadata, selinux, tables
+from swtpm_timing.plugin import counters, extension_files, preloading
+from swtpm_timing.virt import companion, layout
+from swtpm_timing.virt.domain import digest_note, metadata, tables
+from swtpm_timing.virt.host import selinux
 from swtpm_timing.virt.layout import VmFiles
-
-WRAPPER_UNUSED = "libvirtd started swtpm without the wrapper"
 
 _REFUSED = 2
 _PLUGIN_TIMEOUT_S = 10
@@ -31,7 +32,7 @@ def run(operation: str, domain: ElementTree.Element) -> None:
     files = VmFiles.system(uuid) if os.geteuid() == 0 else VmFiles.session(uuid)
     code = extension_files.digest(settings.extensions)
     if operation == "migrate":
-        figures.require_same(domain, tables.compile_for(domain, settings), code)
+        digest_note.require_same(domain, tables.compile_for(domain, settings), code)
     elif operation == "prepare":
         owner = layout.swtpm_account().pw_uid if os.geteuid() == 0 else os.geteuid()
         compiled = tables.compile_for(domain, settings)
@@ -46,8 +47,16 @@ def run(operation: str, domain: ElementTree.Element) -> None:
         selinux.relabel(files.folder.parent, files.trace.parent)
     else:
         pid = _verify(files)
-        note = figures.note(files.table.read_text("utf-8"), code)
-        setting = [uuid, figures.NAMESPACE, "--live", "--key", figures.PREFIX, "--set", note]
+        note = digest_note.note(files.table.read_text("utf-8"), code)
+        setting = [
+            uuid,
+            digest_note.NAMESPACE,
+            "--live",
+            "--key",
+            digest_note.PREFIX,
+            "--set",
+            note,
+        ]
         companion.start(files.saving, pid, domain.findtext("name", ""), setting)
 
 
@@ -72,8 +81,8 @@ def _require_installation(user: int) -> None:
     if not layout.WRAPPER.exists():
         raise Error(f"the wrapper {layout.WRAPPER} is missing: {_REINSTALL}")
     try:
-        plugin.probe(stock.swtpm(), library=layout.LIBRARY, user=user)
-    except plugin.NotLoadedError as error:
+        preloading.probe(stock.swtpm(), library=layout.LIBRARY, user=user)
+    except preloading.NotLoadedError as error:
         raise Error(f"{error} ({_REINSTALL})") from None
 
 
@@ -99,11 +108,11 @@ def _verify(files: VmFiles) -> int:
     """Return the process id of the swtpm in which the plugin has taken hold."""
     if not files.pid.read_text():
         raise Error(
-            f"{WRAPPER_UNUSED} {layout.WRAPPER}, so the TPM would not be timed: restart libvirtd, "
-            f"with {layout.WRAPPER.parent} ahead of the stock swtpm on its PATH"
+            f"{layout.WRAPPER_UNUSED} {layout.WRAPPER}, so the TPM would not be timed: "
+            f"restart libvirtd, with {layout.WRAPPER.parent} ahead of the stock swtpm on its PATH"
         )
     deadline = time.monotonic() + _PLUGIN_TIMEOUT_S
-    while (report := plugin.read_status(files.status)) is None:
+    while (report := counters.read(files.status)) is None:
         if time.monotonic() > deadline:
             raise Error(
                 f"the plugin {layout.LIBRARY} did not load into this VM's swtpm: "

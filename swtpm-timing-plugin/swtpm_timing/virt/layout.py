@@ -8,6 +8,7 @@ from pathlib import Path
 HOOK = Path("/etc/libvirt/hooks/qemu.d/swtpm-timing")
 # Ahead of the stock swtpm on the PATH of the system's libvirtd, and of each user's.
 WRAPPER = Path("/usr/local/bin/swtpm")
+WRAPPER_UNUSED = "libvirtd started swtpm without the wrapper"
 LIBRARY = Path("/usr/local/lib/swtpm-timing/libswtpm-timing.so")
 SELINUX_MODULE = LIBRARY.with_name("swtpm_timing.cil")
 RUN = Path("/run/swtpm-timing")

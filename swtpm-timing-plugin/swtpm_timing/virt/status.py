@@ -6,11 +6,13 @@ from pathlib import Path
 
 import libvirt
 
-from swtpm_timing import plugin, table
 from swtpm_timing.errors import InputError
-from swtpm_timing.virt import connection, metadata, tables
+from swtpm_timing.plugin import compiler
+from swtpm_timing.plugin.counters import Counters, read
+from swtpm_timing.virt import connection
+from swtpm_timing.virt.domain import metadata, tables
+from swtpm_timing.virt.domain.metadata import Settings
 from swtpm_timing.virt.layout import VmFiles
-from swtpm_timing.virt.metadata import Settings
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Status:
     uuid: str
     running: bool
     configured: Settings | None  # What the next start will use.
-    counters: plugin.Status | None  # The plugin's own report, if it is live.
+    counters: Counters | None  # The plugin's own report, if it is live.
     trace: Path | None  # Of this run or, once the VM has stopped, of its last traced one.
     problem: str | None  # Why the VM would not start, or runs without the profile it asks for.
     pending: bool  # `attach --live` has left settings that the next command will take up.
@@ -71,7 +73,7 @@ def _root_of(domain: libvirt.virDomain) -> Path:
     return root
 
 
-def _awaits_command(domain: libvirt.virDomain, files: VmFiles, counters: plugin.Status) -> bool:
+def _awaits_command(domain: libvirt.virDomain, files: VmFiles, counters: Counters) -> bool:
     """Return whether the plugin is yet to take up the running XML. Raise if it never will."""
     settings = metadata.parse(connection.definition(domain, as_running=True))
     asked = settings and {
@@ -82,7 +84,7 @@ def _awaits_command(domain: libvirt.virDomain, files: VmFiles, counters: plugin.
     if asked and asked.items() <= asdict(counters).items():
         return False
     with contextlib.suppress(OSError, ValueError):
-        if asked and asked.items() <= table.header_of(files.table.read_text("utf-8")).items():
+        if asked and asked.items() <= compiler.header_of(files.table.read_text("utf-8")).items():
             return True
     raise InputError(
         "its running XML is not what its TPM runs with, as after `virsh metadata --live`, which"
@@ -94,10 +96,10 @@ def _asks_while_running(domain: libvirt.virDomain) -> bool:
     return bool(metadata.candidates(connection.definition(domain, as_running=True)))
 
 
-def _counters(files: VmFiles, root: Path, uuid: str) -> plugin.Status | None:
+def _counters(files: VmFiles, root: Path, uuid: str) -> Counters | None:
     """Return the plugin's report, if the swtpm that wrote it still runs."""
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-        report = plugin.read_status(files.status)
+        report = read(files.status)
         # swtpm's command line holds the place of its state, which libvirt names after the VM.
         state = files.source.read_bytes().rstrip(b"\n") if files.source.exists() else uuid.encode()
         if report and state in (root / f"proc/{report.pid}/cmdline").read_bytes():

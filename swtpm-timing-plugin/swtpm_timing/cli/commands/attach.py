@@ -11,7 +11,7 @@ from swtpm_timing.faults import Fault
 from swtpm_timing.options import Options
 from swtpm_timing.virt import attachment
 from swtpm_timing.virt.connection import connect, find_domain
-from swtpm_timing.virt.metadata import Settings
+from swtpm_timing.virt.domain.metadata import Settings
 
 
 @click.command()

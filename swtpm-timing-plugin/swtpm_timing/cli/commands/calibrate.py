@@ -6,13 +6,13 @@ from pathlib import Path
 
 import click
 
-from swtpm_timing.calibration import report
-from swtpm_timing.calibration.access import Secrets, secret_of
-from swtpm_timing.calibration.measuring import Measurements, measure
-from swtpm_timing.calibration.plan import MAX_NV_SAMPLES, Plan, makes_rsa_key
 from swtpm_timing.cli.output import json_option, print_json, print_table, progress, warn
 from swtpm_timing.cli.profile_output import profile_output
 from swtpm_timing.errors import InputError
+from swtpm_timing.measuring.calibration import report
+from swtpm_timing.measuring.calibration.access import Secrets, secret_of
+from swtpm_timing.measuring.calibration.measuring import Measurements, measure
+from swtpm_timing.measuring.calibration.plan import MAX_NV_SAMPLES, Plan, makes_rsa_key
 from swtpm_timing.profiles import output_file, toml_writer
 from swtpm_timing.tpm.device import open_device
 from swtpm_timing.tpm.identity import identify

@@ -2,7 +2,7 @@
 
 import click
 
-from swtpm_timing import paths
+from swtpm_timing._support import paths
 
 
 @click.command()

@@ -2,7 +2,7 @@
 
 import click
 
-from swtpm_timing import requirements
+from swtpm_timing._support import requirements
 from swtpm_timing.cli import completion, output
 from swtpm_timing.scenarios import definition, runner, wording
 from swtpm_timing.scenarios.results import Result

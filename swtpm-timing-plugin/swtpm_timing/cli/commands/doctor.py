@@ -5,8 +5,8 @@ import click
 from swtpm_timing.cli.connect_option import connect_option
 from swtpm_timing.cli.output import json_option, print_json, print_table
 from swtpm_timing.errors import Error
-from swtpm_timing.virt import doctor
 from swtpm_timing.virt.connection import connect
+from swtpm_timing.virt.host import doctor
 
 
 @click.command()

@@ -1,7 +1,8 @@
 import click
 
 from swtpm_timing.cli.output import progress, warn
-from swtpm_timing.virt import host, layout
+from swtpm_timing.virt import layout
+from swtpm_timing.virt.host import install as host
 
 
 @click.group()

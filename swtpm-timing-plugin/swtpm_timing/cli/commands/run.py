@@ -3,13 +3,15 @@ from pathlib import Path
 
 import click
 
-from swtpm_timing import extension_files, plugin, profiles, requirements, table
+from swtpm_timing import profiles
+from swtpm_timing._support import requirements
+from swtpm_timing._support.stock import past_wrapper
 from swtpm_timing.cli import completion
 from swtpm_timing.cli.timing_options import fault_option, timing_options
 from swtpm_timing.errors import InputError
 from swtpm_timing.faults import Fault
 from swtpm_timing.options import Options
-from swtpm_timing.stock import past_wrapper
+from swtpm_timing.plugin import compiler, extension_files, preloading
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -29,7 +31,7 @@ from swtpm_timing.stock import past_wrapper
 @click.option(
     "--trace-mib",
     type=click.IntRange(1, 1 << 30),
-    default=table.TRACE_MIB,
+    default=compiler.TRACE_MIB,
     show_default=True,
     help="End the trace at this size.",
 )
@@ -55,17 +57,17 @@ def command(
     """Become a timed swtpm, with the same pid, arguments and exit status."""
     chip = profiles.load(profile)
     tpm_version = "2.0" if "--tpm2" in swtpm else "1.2"
-    compiled = table.compile_table(
+    compiled = compiler.compile_settings(
         chip, options, faults, tpm_version=tpm_version, trace_mib=trace_mib
     )
     manifest = _in_memory(extension_files.manifest(extensions, tpm_version)) if extensions else None
     if swtpm[0] == "swtpm":
         requirements.require(requirements.TPM)
     program = past_wrapper(swtpm[0])
-    plugin.probe(program)
+    preloading.probe(program)
     if trace:
         _make_empty(trace)
-    os.execvpe(program, swtpm, plugin.environment(_in_memory(compiled), trace, manifest))
+    os.execvpe(program, swtpm, preloading.environment(_in_memory(compiled), trace, manifest))
 
 
 def _in_memory(text: str) -> Path:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from swtpm_timing import requirements
+from swtpm_timing._support import requirements
 from swtpm_timing.cli import completion, output
 from swtpm_timing.cli.timing_options import timing_options
 from swtpm_timing.errors import InputError

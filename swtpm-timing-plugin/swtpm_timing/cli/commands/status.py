@@ -10,7 +10,7 @@ from swtpm_timing.faults import Fault
 from swtpm_timing.options import Options
 from swtpm_timing.virt import status
 from swtpm_timing.virt.connection import connect, find_domain
-from swtpm_timing.virt.metadata import Settings
+from swtpm_timing.virt.domain.metadata import Settings
 
 _HEADERS = ("VM", "state", "next start", "live profile", "commands", "charged ms", "late", "trace")
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from swtpm_timing import measurements
+from swtpm_timing._support import measurements
 from swtpm_timing.pricing import Work, version_of
 from swtpm_timing.studies.reports.ranking import Chip, Rank
 from swtpm_timing.studies.reports.tally import Tally

@@ -10,7 +10,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from swtpm_timing.messages import printable
+from swtpm_timing._support.messages import printable
 from swtpm_timing.pricing import BASES
 from swtpm_timing.studies.reports.report import Section
 from swtpm_timing.studies.reports.series import Estimate, Tpm

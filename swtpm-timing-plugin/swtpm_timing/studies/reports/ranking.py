@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from swtpm_timing import profiles, table
+from swtpm_timing import profiles
 from swtpm_timing.options import Options
+from swtpm_timing.plugin import compiler
 from swtpm_timing.pricing import Pricer, Work
 from swtpm_timing.profiles import Profile
 
@@ -34,8 +35,8 @@ class Chip:
 
     def __init__(self, profile: Profile, scale: float) -> None:
         self.profile = profile
-        self._mean = table.compile_table(profile, Options(scale=scale, variance="mean"))
-        self._worst = table.compile_table(profile, Options(scale=scale, variance="worst"))
+        self._mean = compiler.compile_settings(profile, Options(scale=scale, variance="mean"))
+        self._worst = compiler.compile_settings(profile, Options(scale=scale, variance="worst"))
 
     def mean_ms(self, works: Iterable[tuple[Work, int]]) -> float:
         pricer = Pricer(self._mean)

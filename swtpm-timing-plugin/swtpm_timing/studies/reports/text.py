@@ -8,8 +8,8 @@ from typing import TextIO
 
 from tabulate import tabulate
 
-from swtpm_timing import outfile
-from swtpm_timing.messages import printable
+from swtpm_timing._support import outfile
+from swtpm_timing._support.messages import printable
 from swtpm_timing.scenarios.application import text_of
 from swtpm_timing.studies.reports import ranking, tables
 from swtpm_timing.studies.reports.report import Report, Section

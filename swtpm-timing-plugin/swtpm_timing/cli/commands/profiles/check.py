@@ -1,8 +1,9 @@
 import click
 
-from swtpm_timing import profiles, table
+from swtpm_timing import profiles
 from swtpm_timing.cli import completion
 from swtpm_timing.options import Options
+from swtpm_timing.plugin import compiler
 
 
 @click.command("check")
@@ -11,5 +12,5 @@ def command(names: tuple[str, ...]) -> None:
     """Check that the plugin can run these profiles, or all that can be named."""
     for name in names or profiles.names():
         profile = profiles.load(name)
-        table.pricer(profile, Options())
+        compiler.pricer(profile, Options())
         click.echo(f"{name}: ok, {profiles.digest(profile)}")

@@ -3,9 +3,10 @@ from pathlib import Path
 
 import click
 
-from swtpm_timing import operations, profiles
+from swtpm_timing import profiles
 from swtpm_timing.cli import completion
 from swtpm_timing.cli.output import json_option, print_json, print_table
+from swtpm_timing.measuring import operations
 
 _MARKS = {"measured": "", "derived": "~", "assumed": "?"}
 
@@ -24,7 +25,7 @@ def command(names: tuple[str, ...], plot: Path | None, as_json: bool) -> None:
     """Set chips' mean times for common operations side by side."""
     chips = {name: operations.times(profiles.load(name)) for name in names}
     if plot:
-        from swtpm_timing.operations_plot import draw  # matplotlib takes a second to load
+        from swtpm_timing.measuring.operations_plot import draw
 
         draw(chips, plot)
     if as_json:

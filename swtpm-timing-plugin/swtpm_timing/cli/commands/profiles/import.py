@@ -2,10 +2,10 @@ from pathlib import Path
 
 import click
 
-from swtpm_timing import algtest
-from swtpm_timing.algtest.importing import imported
 from swtpm_timing.cli.profile_output import profile_output
 from swtpm_timing.errors import InputError
+from swtpm_timing.measuring import algtest
+from swtpm_timing.measuring.algtest.importing import imported
 from swtpm_timing.profiles import output_file, toml_writer
 
 

@@ -2,11 +2,11 @@ from pathlib import Path
 
 import click
 
-from swtpm_timing import metered_work
 from swtpm_timing.cli.output import progress
 from swtpm_timing.errors import InputError
-from swtpm_timing.fitting import zaurus
-from swtpm_timing.fitting.library import Library
+from swtpm_timing.measuring import metered_work
+from swtpm_timing.measuring.fitting import zaurus
+from swtpm_timing.measuring.fitting.library import Library
 
 
 @click.command("regenerate")

@@ -2,10 +2,11 @@ from dataclasses import asdict
 
 import click
 
-from swtpm_timing import operations, profiles
+from swtpm_timing import profiles
 from swtpm_timing.cli import completion
 from swtpm_timing.cli.output import json_option, print_json, print_table
-from swtpm_timing.profiles import Figure, Profile, gaps
+from swtpm_timing.measuring import operations
+from swtpm_timing.profiles import Cost, Profile, gaps
 
 _FEW_COMMANDS = 20
 
@@ -36,14 +37,14 @@ def command(name: str, everything: bool, as_json: bool) -> None:
     )
     sources: dict[str, int] = {}
     shown = {op: cost for op, cost in costs.items() if everything or op in profile.costs}
-    times = {" ".join(key).strip(): time.figure for key, time in profile.commands.items()}
+    times = {" ".join(key).strip(): time.cost for key, time in profile.commands.items()}
     if len(times) > _FEW_COMMANDS and not everything:
         click.echo(f"\n--all also lists the {len(times)} commands whose whole time is stated.")
         times = {}
     for title, figures in (("cost of each", shown), ("whole command", times)):
         if figures:
             click.echo()
-            rows = [[label, *_cells(figure, sources)] for label, figure in figures.items()]
+            rows = [[label, *_cells(cost, sources)] for label, cost in figures.items()]
             print_table([title, "ms", *energy, "varies", "basis", "source"], rows, decimals=5)
     if profile.memory:
         click.echo()
@@ -58,18 +59,18 @@ def command(name: str, everything: bool, as_json: bool) -> None:
         click.echo(f"[{number}] {source}")
 
 
-def _cells(figure: Figure, sources: dict[str, int]) -> list[object]:
+def _cells(cost: Cost, sources: dict[str, int]) -> list[object]:
     varies = None
-    if figure.quantiles_ms:
-        varies = f"{figure.quantiles_ms[0]:.1f} to {figure.quantiles_ms[100]:.1f}"
-    elif figure.prime_search:
-        varies = "prime search" + (f", pool of {figure.pool_primes}" if figure.pool_primes else "")
-    energy = [] if figure.energy_mj is None else [figure.energy_mj]
-    number = sources.setdefault(figure.source, len(sources) + 1)
-    return [figure.time_ms, *energy, varies, figure.basis, f"[{number}]"]
+    if cost.quantiles_ms:
+        varies = f"{cost.quantiles_ms[0]:.1f} to {cost.quantiles_ms[100]:.1f}"
+    elif cost.prime_search:
+        varies = "prime search" + (f", pool of {cost.pool_primes}" if cost.pool_primes else "")
+    energy = [] if cost.energy_mj is None else [cost.energy_mj]
+    number = sources.setdefault(cost.source, len(sources) + 1)
+    return [cost.time_ms, *energy, varies, cost.basis, f"[{number}]"]
 
 
-def _as_json(profile: Profile, costs: dict[str, Figure]) -> dict[str, object]:
+def _as_json(profile: Profile, costs: dict[str, Cost]) -> dict[str, object]:
     return {
         **profile.labels,
         "digest": profiles.digest(profile),
@@ -78,7 +79,7 @@ def _as_json(profile: Profile, costs: dict[str, Figure]) -> dict[str, object]:
         "memory": {op: asdict(memory) for op, memory in profile.memory.items()},
         "ram_bytes": profile.ram_bytes,
         "commands": [
-            {"command": name, "variant": variant, **asdict(time.figure)}
+            {"command": name, "variant": variant, **asdict(time.cost)}
             for (name, variant), time in profile.commands.items()
         ],
     }

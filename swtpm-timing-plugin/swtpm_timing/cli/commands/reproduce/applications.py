@@ -2,10 +2,10 @@ from dataclasses import asdict
 
 import click
 
-from swtpm_timing import requirements
+from swtpm_timing._support import requirements
 from swtpm_timing.cli.output import json_option, print_json, print_table, progress
-from swtpm_timing.reproduce import applications
-from swtpm_timing.reproduce.applications import APPLICATIONS, Comparison
+from swtpm_timing.papers.reproduce import applications
+from swtpm_timing.papers.reproduce.applications import APPLICATIONS, Comparison
 from swtpm_timing.virt.lab import temporary_lab
 
 _NOTABLE_SHARE = 0.05

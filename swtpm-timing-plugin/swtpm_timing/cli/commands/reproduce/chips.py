@@ -6,9 +6,9 @@ import click
 from swtpm_timing.cli import completion
 from swtpm_timing.cli.output import json_option, print_json, print_table, progress
 from swtpm_timing.errors import Error
-from swtpm_timing.fitting.library import Library
-from swtpm_timing.reproduce import chips
-from swtpm_timing.reproduce.chips import Errors
+from swtpm_timing.measuring.fitting.library import Library
+from swtpm_timing.papers.reproduce import chips
+from swtpm_timing.papers.reproduce.chips import Errors
 
 _CHECKS = {
     "calibration": ("fitted", chips.calibration),

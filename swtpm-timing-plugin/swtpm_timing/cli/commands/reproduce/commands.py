@@ -5,7 +5,7 @@ import click
 from swtpm_timing.cli.output import json_option, print_json, print_table, progress
 from swtpm_timing.errors import Error
 from swtpm_timing.options import MODES
-from swtpm_timing.reproduce import commands
+from swtpm_timing.papers.reproduce import commands
 
 _COLUMNS = {
     "chip": "\nchip",

@@ -3,7 +3,7 @@ from dataclasses import asdict, astuple
 import click
 
 from swtpm_timing.cli.output import json_option, print_json, print_table
-from swtpm_timing.reproduce import energy
+from swtpm_timing.papers.reproduce import energy
 
 
 @click.command("energy")

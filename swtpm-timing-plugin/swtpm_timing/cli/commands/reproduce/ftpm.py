@@ -4,7 +4,7 @@ import click
 
 from swtpm_timing.cli.output import json_option, print_json, print_table
 from swtpm_timing.options import MAX_SEED
-from swtpm_timing.reproduce import ftpm
+from swtpm_timing.papers.reproduce import ftpm
 
 _RATIOS = (
     "\noperation",

@@ -3,10 +3,10 @@ from dataclasses import asdict, astuple
 import click
 
 from swtpm_timing.cli.output import json_option, print_json, print_table, progress
-from swtpm_timing.designs.oracle2 import MAX_MEMBERS
 from swtpm_timing.errors import Error
 from swtpm_timing.options import MODES
-from swtpm_timing.reproduce import oracle
+from swtpm_timing.papers.designs.oracle2 import MAX_MEMBERS
+from swtpm_timing.papers.reproduce import oracle
 
 
 @click.command("oracle")

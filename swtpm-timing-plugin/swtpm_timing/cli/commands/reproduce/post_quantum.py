@@ -3,7 +3,7 @@ from dataclasses import asdict, astuple
 import click
 
 from swtpm_timing.cli.output import json_option, print_json, print_table, progress
-from swtpm_timing.reproduce import post_quantum
+from swtpm_timing.papers.reproduce import post_quantum
 
 
 @click.command("post-quantum")

@@ -4,7 +4,7 @@ from pathlib import Path
 import click
 
 from swtpm_timing.cli.output import json_option, print_json, print_table, progress
-from swtpm_timing.reproduce import wallet
+from swtpm_timing.papers.reproduce import wallet
 
 _TABLES = {
     ("log", "increment"): "Tables III and IV: the log, incrementing every counter once",
@@ -44,7 +44,7 @@ Where the paper disagrees with itself:
 @json_option
 def command(counters: int, seed: int, figures: Path, as_json: bool) -> None:
     """Tate and Vishwanathan's wallets: counters by a log and by a hash tree, on four chips."""
-    from swtpm_timing.reproduce import wallet_figures  # matplotlib is slow to import
+    from swtpm_timing.papers.reproduce import wallet_figures
 
     result = wallet.measure(counters, seed, progress)
     if as_json:

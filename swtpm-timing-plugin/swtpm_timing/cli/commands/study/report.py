@@ -6,7 +6,7 @@ from typing import TextIO
 
 import click
 
-from swtpm_timing import outfile
+from swtpm_timing._support import outfile
 from swtpm_timing.cli import output
 from swtpm_timing.errors import InputError
 from swtpm_timing.studies import store

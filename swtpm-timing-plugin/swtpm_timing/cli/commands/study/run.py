@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from swtpm_timing import outfile
+from swtpm_timing._support import outfile
 from swtpm_timing.cli import gate, output
 from swtpm_timing.studies import definition, execution, hosts, store
 from swtpm_timing.studies.reports import report, text

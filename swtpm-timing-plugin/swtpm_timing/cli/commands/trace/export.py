@@ -4,8 +4,8 @@ from pathlib import Path
 import click
 
 from swtpm_timing import traces
+from swtpm_timing._support.outfile import replacing
 from swtpm_timing.errors import InputError
-from swtpm_timing.outfile import replacing
 from swtpm_timing.traces.export import FORMATS
 
 

@@ -4,12 +4,12 @@ from pathlib import Path
 import click
 
 from swtpm_timing import profiles, traces
+from swtpm_timing._support.outfile import replacing
 from swtpm_timing.cli import completion
 from swtpm_timing.cli.output import json_option, print_json, print_table, warn
 from swtpm_timing.cli.timing_options import given_options, timing_options
 from swtpm_timing.errors import InputError
 from swtpm_timing.options import Options
-from swtpm_timing.outfile import replacing
 from swtpm_timing.pricing import BASES
 from swtpm_timing.profiles import Profile
 from swtpm_timing.traces.export import write_trace

@@ -1,0 +1,1 @@
+"""What every part needs and none owns: files, paths, messages, processes and system packages."""

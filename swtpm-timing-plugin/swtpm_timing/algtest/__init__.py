@@ -1,6 +1,0 @@
-"""Reads the results of tpm2-algtest (https://github.com/crocs-muni/tpm2-algtest)."""
-
-from swtpm_timing.algtest.run import Result, Run
-from swtpm_timing.algtest.sources import read
-
-__all__ = ["Result", "Run", "read"]

@@ -1,6 +1,0 @@
-"""Turns measured times into a profile. measurements/README.md describes the method."""
-
-from swtpm_timing.fitting.fitter import fit
-from swtpm_timing.fitting.observations import Observation, combined
-
-__all__ = ["Observation", "combined", "fit"]

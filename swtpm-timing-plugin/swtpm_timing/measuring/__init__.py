@@ -1,0 +1,1 @@
+"""From a real chip to its profile: calibration, imported results, their workloads, and fitting."""

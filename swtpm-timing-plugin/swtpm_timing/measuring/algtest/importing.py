@@ -1,0 +1,141 @@
+"""Makes a profile of a run."""
+
+import math
+import statistics
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from swtpm_timing import profiles
+from swtpm_timing.errors import InputError
+from swtpm_timing.measuring import metered_work
+from swtpm_timing.measuring.algtest.run import Result, Run
+from swtpm_timing.measuring.calibration.observing import observation
+from swtpm_timing.measuring.fitting import Observation, fit
+from swtpm_timing.measuring.workloads import CATALOGUE, Test, metered
+from swtpm_timing.pricing import Work
+from swtpm_timing.profiles import Cost, Profile, store
+
+_GET_RANDOM = Test("TPM2_GetRandom", "bytes=32")
+# TPMScan has runs in which every time is inflated, for an unknown reason. This is their sign.
+_SLOW_RUN_MS = 10
+# Most costs rest on an empty command, a hash, a wrapped object and a private RSA operation.
+_ESSENTIAL = ("TPM2_GetRandom", "TPM2_Hash", "TPM2_Create", "TPM2_Sign")
+
+
+@dataclass(frozen=True)
+class Imported:
+    """`unused` are the tests that libtpms cannot do, and so no guest can ask for."""
+
+    profile: Profile
+    used: Sequence[Test]
+    unused: Sequence[Test]
+
+
+def imported(run: Run, name: str) -> Imported:
+    chip, works = run.chip, _works(sorted(run.results))
+    if not works:
+        raise InputError("no test in this run is of an algorithm that libtpms has")
+    _warn_of_flaws(run)
+    source = f"tpm2-algtest on {chip}"
+    observations = [_observation(work, run.results[test], source) for test, work in works.items()]
+    description = f"{chip}: {len(works)} tests imported from tpm2-algtest"
+    like = None
+    if lacking := _lacking(observations):
+        like = _nearest(chip.vendor, observations)
+        observations += _borrowed(like, observations)
+        description += f"; the rest from {like.name}"
+        warnings.warn(
+            f"this run has no time for {', '.join(lacking)}; what it lacks is taken from"
+            f" {like.name}, and marked assumed",
+            stacklevel=2,
+        )
+    profile = fit(
+        observations,
+        name,
+        vendor=chip.vendor or None,
+        model=chip.model or None,
+        firmware=chip.firmware or None,
+        description=description,
+        like=like,
+    )
+    if like:
+        profile = replace(profile, costs=_doubted(profile.costs, like))
+    return Imported(profile, list(works), [test for test in run.results if test not in works])
+
+
+def _works(tests: Sequence[Test]) -> dict[Test, Work]:
+    rare = [test for test in tests if test not in CATALOGUE]
+    known = {**metered_work.load(), **(metered(rare) if rare else {})}
+    return {test: known[test] for test in tests if test in known}
+
+
+def _warn_of_flaws(run: Run) -> None:
+    flaws = [f"{name!r:.80} is no test that is known, and was left out" for name in run.unknown]
+    if not run.chip.manufacturer:
+        flaws.append("this run does not name its chip; add `vendor` and `firmware` to the profile")
+    if (quickest := run.results.get(_GET_RANDOM)) and quickest.mean_ms > _SLOW_RUN_MS:
+        flaws.append(
+            f"TPM2_GetRandom took {quickest.mean_ms:.1f} ms; in published runs, more than"
+            f" {_SLOW_RUN_MS} ms goes with times that are all inflated"
+        )
+    for flaw in flaws:
+        warnings.warn(flaw, stacklevel=3)
+
+
+def _observation(work: Work, result: Result, source: str) -> Observation:
+    if result.samples_ms:
+        return observation(work, result.samples_ms, source)
+    return Observation(work, result.mean_ms, source, result.count)
+
+
+def _lacking(observations: Sequence[Observation]) -> list[str]:
+    commands = {each.work.command for each in observations if not each.prime_search}
+    lacking = [command for command in _ESSENTIAL if command not in commands]
+    private = {"rsa_sign_2048", "rsa_decrypt_2048"}
+    if not any(private & each.work.ops.keys() for each in observations):
+        lacking.append("RSA-2048 keys in use")
+    return lacking
+
+
+def _measured(profile: Profile) -> Mapping[tuple[str, str], float]:
+    times = profile.commands.items()
+    return {key: time.cost.time_ms for key, time in times if time.cost.basis == "measured"}
+
+
+def _nearest(vendor: str, observations: Sequence[Observation]) -> Profile:
+    """Return the shipped chip, of the same vendor if there is one, whose times are most alike."""
+
+    def distance(profile: Profile) -> tuple[bool, float]:
+        theirs = _measured(profile)
+        logs = [abs(math.log(o.mean_ms / theirs[o.key])) for o in observations if o.key in theirs]
+        return profile.vendor != vendor, statistics.fmean(logs) if logs else math.inf
+
+    shipped = map(profiles.load, sorted(store.SHIPPED.glob("*.toml")))
+    complete = (
+        profile
+        for profile in shipped
+        if not profile.parent and {command for command, _ in _measured(profile)} >= {*_ESSENTIAL}
+    )
+    return min(complete, key=distance)
+
+
+def _doubted(costs: Mapping[str, Cost], like: Profile) -> dict[str, Cost]:
+    """The small costs are lost in a sparse run's own times, so they rest on the borrowed ones."""
+    source = f"fitted mostly to {like.name}"
+    return {
+        op: cost.scaled(1, "assumed", source)
+        if cost.basis != "assumed" and not op.startswith(("rsa_", "ecc_"))
+        else cost
+        for op, cost in costs.items()
+    }
+
+
+def _borrowed(like: Profile, own: Sequence[Observation]) -> list[Observation]:
+    source, timed = f"timed on {like.name}, not on this chip", {each.key for each in own}
+    times = (like.commands[key] for key in _measured(like) if key not in timed)
+    others = (
+        Observation(time.work, time.cost.time_ms, source, None, time.cost.quantiles_ms, "assumed")
+        for time in times
+    )
+    return [other for other in others if not other.prime_search]  # `like` lends its keys' costs

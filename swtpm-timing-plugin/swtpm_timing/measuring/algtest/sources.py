@@ -1,0 +1,43 @@
+"""Finds the results in whichever file or folder of a run the user names."""
+
+import zipfile
+from pathlib import Path
+
+from swtpm_timing.errors import InputError
+from swtpm_timing.measuring.algtest import details, summaries
+from swtpm_timing.measuring.algtest.run import Run
+
+
+def read(source: Path) -> Run:
+    if source.is_dir():
+        run = _read_folder(source)
+    elif source.is_file() and zipfile.is_zipfile(source):
+        raise InputError(f"{source}: this is an archive; unzip it and give the folder")
+    else:
+        run = summaries.read(source)
+    if not run.results:
+        raise InputError(f"{source}: no known test succeeded in this run, so it has no times")
+    return run
+
+
+def _read_folder(folder: Path) -> Run:
+    if details.files(folder):
+        return details.read(folder)
+    found = [*folder.glob("performance.yaml")] or [*folder.glob("performance/*.csv")]
+    summary = summaries.read(found[0]) if len(found) == 1 else None
+    if details.files(folder / "detail"):
+        return _completed(details.read(folder / "detail"), summary)
+    if not summary:
+        raise InputError(
+            f"{folder}: not the folder of one tpm2-algtest run: it has no performance.yaml,"
+            " no Perf_*.csv, and no detail folder with such files"
+        )
+    return summary
+
+
+def _completed(run: Run, summary: Run | None) -> Run:
+    """Take from the summary whatever a copy of the detail folder has lost."""
+    if summary:
+        run.results = summary.results | run.results
+        run.chip = run.chip if run.chip.manufacturer else summary.chip
+    return run

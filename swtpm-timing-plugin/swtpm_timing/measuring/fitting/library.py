@@ -1,0 +1,188 @@
+"""The shipped TPM 2.0 profiles, made from the figures in the project's `measurements` folder."""
+
+import csv
+import statistics
+import tomllib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from swtpm_timing.measuring import metered_work
+from swtpm_timing.measuring.fitting.fitter import fit
+from swtpm_timing.measuring.fitting.observations import Observation, combined
+from swtpm_timing.measuring.fitting.rounding import rounded
+from swtpm_timing.measuring.workloads import CATALOGUE, Test, metered
+from swtpm_timing.pricing import Work
+from swtpm_timing.profiles import CommandTime, Cost, Profile, store, toml_writer
+
+_COMMENT = "Made by `swtpm-timing profiles regenerate`. To change a cost, extend this profile."
+
+# A row has one of these sets of percentiles, or none.
+_PERCENTS = (
+    (),
+    (0, 1, 10, 25, 50, 75, 90, 95, 99, 100),
+    (0, 1, 5, 10, 20, 25, 30, 40, 50, 60, 70, 75, 80, 90, 95, 99, 100),
+)
+
+_POOLED_KEY = ("TPM2_Create", "rsa2048"), "rsa_keygen_2048"
+
+
+@dataclass(frozen=True)
+class Row:
+    """One run of one test. `beside` names the commands that were timed along with it."""
+
+    test: Test
+    beside: tuple[Test, ...]
+    run: str
+    samples: int | None
+    mean_ms: float
+    quantiles_ms: Mapping[float, float]
+
+    @property
+    def computer(self) -> str:
+        """Runs on one make and model of computer share their letter."""
+        return self.run[0]
+
+
+@dataclass(frozen=True)
+class Chip:
+    """An entry of chips.toml, with the rows of its file."""
+
+    name: str
+    rows: Sequence[Row]
+    source: str
+    credit: str
+    vendor: str | None = None
+    model: str | None = None
+    firmware: str | None = None
+    kind: str = "discrete"
+    description: str | None = None
+    aliases: Sequence[str] = ()
+    sibling: str | None = None
+    pooled_keys_ms: Sequence[float] = ()
+
+    @property
+    def run_count(self) -> int:
+        return len({row.run for row in self.rows})
+
+    def shipped(self) -> Profile:
+        """Return the profile as installed, even if an administrator's has taken its name."""
+        return store.load(store.SHIPPED / f"{self.name}.toml")
+
+
+@dataclass(frozen=True)
+class Library:
+    """The chips, and the work that each of their tests does."""
+
+    chips: Mapping[str, Chip]
+    work: Mapping[Test, Work]
+
+    @classmethod
+    def shipped(cls) -> "Library":
+        return cls(_chips(metered_work.FILE.parent), metered_work.load())
+
+    @classmethod
+    def metered_anew(cls, folder: Path) -> "Library":
+        """Read the measurements in a folder, and run their tests on a swtpm."""
+        chips = _chips(folder)
+        rows = [row for chip in chips.values() for row in chip.rows]
+        tests = {test for row in rows for test in (row.test, *row.beside)}
+        return cls(chips, metered(sorted(tests.union(CATALOGUE))))
+
+    def observations(self, chip: Chip, rows: Iterable[Row]) -> dict[Test, Observation]:
+        """Return one observation for each test in `rows` that libtpms can do."""
+        runs = defaultdict(list)
+        for row in rows:
+            if row.test in self.work:
+                runs[row.test].append(
+                    Observation(
+                        self.work[row.test],
+                        row.mean_ms,
+                        chip.credit,
+                        row.samples,
+                        row.quantiles_ms,
+                        # A rate that was published for whole messages is no command's own time.
+                        "derived" if row.test.command == "TPM2_SequenceUpdate" else "measured",
+                        tuple(self.work[test] for test in row.beside),
+                    )
+                )
+        return {test: combined(observations) for test, observations in runs.items()}
+
+    def profile(self, chip: Chip) -> Profile:
+        observations = self.observations(chip, chip.rows)
+        if chip.sibling:
+            sibling = self.chips[chip.sibling]
+            source = f"timed on {sibling.name}, not on this chip; {sibling.credit}"
+            for test, observation in self.observations(sibling, sibling.rows).items():
+                observations.setdefault(test, replace(observation, basis="assumed", source=source))
+        profile = fit(
+            observations.values(),
+            chip.name,
+            vendor=chip.vendor,
+            model=chip.model,
+            firmware=chip.firmware,
+            description=chip.description or _description(chip),
+        )
+        return _with_pool(profile, chip) if chip.pooled_keys_ms else profile
+
+    def files(self) -> Iterator[tuple[str, str]]:
+        """Yield the name and the text of each profile's file, and of each alias's."""
+        for chip in self.chips.values():
+            profile = self.profile(chip)
+            yield f"{chip.name}.toml", toml_writer.dumps(profile, _COMMENT)
+            for name in chip.aliases:
+                description = f"A short name, fixed for ever, for {chip.name}"
+                alias = replace(profile, name=name, parent=profile, description=description)
+                yield f"{name}.toml", toml_writer.dumps(alias)
+
+
+def _chips(folder: Path) -> dict[str, Chip]:
+    index = tomllib.loads((folder / "chips.toml").read_text(encoding="utf-8"))
+    return {
+        name: Chip(
+            name,
+            list(_rows(folder / entry["source"] / f"{name}.csv")),
+            credit=index["sources"][entry["source"]],
+            **entry,
+        )
+        for name, entry in index["chips"].items()
+    }
+
+
+def _rows(path: Path) -> Iterator[Row]:
+    with path.open(encoding="utf-8", newline="") as file:
+        for row in csv.DictReader(file):
+            first, *beside = (Test(name, row["parameters"]) for name in row["command"].split("+"))
+            times = [float(ms) for ms in row["quantiles_ms"].split()]
+            percents = next(percents for percents in _PERCENTS if len(percents) == len(times))
+            yield Row(
+                first,
+                tuple(beside),
+                row["run"],
+                int(row["samples"]) if row["samples"] else None,
+                float(row["mean_ms"]),
+                dict(zip(percents, times, strict=True)),
+            )
+
+
+def _description(chip: Chip) -> str:
+    tests = len({row.test for row in chip.rows})
+    return (
+        f"{chip.vendor} {chip.model}, firmware {chip.firmware}: {tests} tests,"
+        f" {'one run' if chip.run_count == 1 else f'{chip.run_count} runs'}"
+        + (f"; the rest from {chip.sibling}" if chip.sibling else "")
+    )
+
+
+def _with_pool(profile: Profile, chip: Chip) -> Profile:
+    """The keys that came from the pool show its size, and what a key takes besides its primes."""
+    key, op = _POOLED_KEY
+    whole = profile.commands[key]
+    search_ms = rounded(whole.cost.time_ms - statistics.fmean(chip.pooled_keys_ms))
+    pool_primes = 2 * len(chip.pooled_keys_ms)
+    search = Cost(search_ms, "derived", chip.credit, prime_search=True, pool_primes=pool_primes)
+    time = CommandTime(whole.work, replace(whole.cost, basis="derived"))
+    return replace(
+        profile, costs={**profile.costs, op: search}, commands={**profile.commands, key: time}
+    )

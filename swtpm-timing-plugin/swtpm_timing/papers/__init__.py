@@ -1,0 +1,1 @@
+"""The published designs and experiments. Only the command line and scenarios import this."""

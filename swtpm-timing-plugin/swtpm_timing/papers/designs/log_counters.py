@@ -1,0 +1,146 @@
+"""Counters over a stock TPM 1.2's one physical counter.
+
+A virtual counter's value is what the physical one became at its latest increment. To prove it, the
+host shows that increment and every later one, each of which the TPM signed for another counter.
+"""
+
+import hashlib
+from dataclasses import dataclass, field
+
+from swtpm_timing.errors import Refused
+from swtpm_timing.papers.designs.counters import Reading
+from swtpm_timing.tpm import public_rsa, transport
+from swtpm_timing.tpm.connection import Connection
+from swtpm_timing.tpm.tpm12 import WELL_KNOWN_SECRET, KeyBlob, Ordinal, Tpm12, sized
+from swtpm_timing.tpm.wire import u16, u32
+
+# A key that cannot migrate and needs no authorisation. libtpms lets no identity key sign a session.
+# Its scheme, TPM_SS_RSASSAPKCS1v15_INFO, keeps TPM_Sign from forging a session's signature.
+_SIGNING_KEY = (
+    bytes.fromhex("01010000 0010 00000000 00")
+    + (u32(1) + u16(1) + u16(4) + sized(u32(2048) + u32(2) + u32(0)))
+    + 3 * sized(b"")
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One signed read or increment of the physical counter, on behalf of a virtual one."""
+
+    counter: int
+    nonce: bytes
+    log: transport.Log
+
+    @property
+    def physical(self) -> int:
+        return int.from_bytes(self.log.output[-4:])
+
+
+@dataclass(frozen=True)
+class LogCertificate:
+    """`history` is empty for an increment."""
+
+    latest: Entry
+    history: tuple[Entry, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return (1 + len(self.history)) * (4 + len(self.latest.nonce) + self.latest.log.size)
+
+
+def _anti_replay(counter: int, nonce: bytes) -> bytes:
+    return hashlib.sha1(u32(counter) + nonce).digest()
+
+
+@dataclass
+class LogVerifier:
+    """It remembers the increments that it has checked, as a merchant with regulars would."""
+
+    modulus: bytes
+    physical_id: int
+    _checked: set[Entry] = field(default_factory=set, init=False)
+
+    def read(self, counter: int, nonce: bytes, certificate: LogCertificate) -> Reading:
+        now = self._check_fresh(Ordinal.READ_COUNTER, counter, nonce, certificate.latest)
+        history = certificate.history
+        if not history or history[0].counter != counter:
+            raise Refused("the log does not begin with this counter's increment")
+        first = history[0].physical
+        if now - first + 1 != len(history) or any(
+            entry.physical != first + place for place, entry in enumerate(history)
+        ):
+            raise Refused("the log has a gap")
+        if any(entry.counter == counter for entry in history[1:]):
+            raise Refused("the counter was incremented again later in the log")
+        for entry in set(history) - self._checked:
+            self._check(Ordinal.INCREMENT_COUNTER, entry)
+            self._checked.add(entry)
+        return Reading(first, now + 1)
+
+    def increment(self, counter: int, nonce: bytes, certificate: LogCertificate) -> int:
+        return self._check_fresh(Ordinal.INCREMENT_COUNTER, counter, nonce, certificate.latest)
+
+    def _check_fresh(self, ordinal: int, counter: int, nonce: bytes, entry: Entry) -> int:
+        if (entry.counter, entry.nonce) != (counter, nonce):
+            raise Refused("the certificate answers another request")
+        self._check(ordinal, entry)
+        return entry.physical
+
+    def _check(self, ordinal: int, entry: Entry) -> None:
+        anti_replay = _anti_replay(entry.counter, entry.nonce)
+        message = entry.log.signed_message(ordinal, u32(self.physical_id), anti_replay)
+        if not public_rsa.tpm12_verifies(self.modulus, message, entry.log.signature):
+            raise Refused("the TPM did not sign this certificate")
+
+
+@dataclass(frozen=True)
+class LogSetup:
+    """A signing key and a physical counter, made once on a TPM that has an owner."""
+
+    key: KeyBlob
+    physical_id: int
+
+    @classmethod
+    def create(cls, connection: Connection) -> "LogSetup":
+        tpm = Tpm12(connection)
+        session = tpm.osap(tpm.srk)
+        request = 2 * session.hide(WELL_KNOWN_SECRET) + _SIGNING_KEY
+        reply = tpm.call(Ordinal.CREATE_WRAP_KEY, request, [tpm.srk.handle], [session])
+        session = tpm.osap()
+        request = session.hide(WELL_KNOWN_SECRET) + b"VIRT"
+        physical_id = tpm.call(Ordinal.CREATE_COUNTER, request, sessions=[session]).number(4)
+        return cls(KeyBlob.parse(reply.rest), physical_id)
+
+
+class LogCounters:
+    """Any number of counters. A first increment creates one."""
+
+    def __init__(self, connection: Connection, setup: LogSetup) -> None:
+        self.tpm = Tpm12(connection)
+        self.key = self.tpm.load_key(setup.key)
+        self.physical_id = setup.physical_id
+        self.verifier = LogVerifier(setup.key.modulus, setup.physical_id)
+        self.log: list[Entry] = []
+        self.places: dict[int, int] = {}  # of each counter's latest increment in the log
+
+    def read(self, counter: int, nonce: bytes) -> LogCertificate:
+        history = tuple(self.log[self.places.get(counter, len(self.log)) :])
+        return LogCertificate(self._run(Ordinal.READ_COUNTER, counter, nonce), history)
+
+    def increment(self, counter: int, nonce: bytes) -> LogCertificate:
+        entry = self._run(Ordinal.INCREMENT_COUNTER, counter, nonce)
+        self.places[counter] = len(self.log)
+        self.log.append(entry)
+        return LogCertificate(entry)
+
+    def _run(self, ordinal: int, counter: int, nonce: bytes) -> Entry:
+        authorization = self.tpm.oiap() if ordinal == Ordinal.INCREMENT_COUNTER else None
+        log = transport.run_logged(
+            self.tpm,
+            ordinal,
+            u32(self.physical_id),
+            authorization,
+            self.key.handle,
+            _anti_replay(counter, nonce),
+        )
+        return Entry(counter, nonce, log)

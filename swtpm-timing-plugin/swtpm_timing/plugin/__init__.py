@@ -1,0 +1,1 @@
+"""The Python side of the plugin: settings, their compiled form, and starting a timed swtpm."""

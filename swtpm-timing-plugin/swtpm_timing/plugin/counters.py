@@ -1,0 +1,41 @@
+"""Reads the status file that a running plugin rewrites after each command."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from swtpm_timing._support import formats
+from swtpm_timing.errors import blamed
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Counters:
+    """A running plugin's own account of itself.
+
+    `lost` counts the lines that its trace lacks, and `faulted` the commands that a fault struck.
+    The settings are those of its latest command: it looks for new ones only when one arrives.
+    """
+
+    pid: int
+    profile: str
+    digest: str
+    commands: int
+    charged_ms: float
+    late: int
+    lost: int
+    faulted: int
+    options: dict[str, Any]
+    faults: list[str]
+    bus_ms: float
+
+
+def read(path: Path) -> Counters | None:
+    """Return None if no plugin has written the file."""
+    try:
+        with blamed(path):
+            values = formats.decode_json(path.read_bytes(), dict[str, Any], _FORMAT)
+        return Counters(**{field.name: values[field.name] for field in fields(Counters)})
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None

@@ -1,0 +1,73 @@
+"""Switches the plugin on in a swtpm."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+from swtpm_timing._support import paths
+from swtpm_timing.errors import Error, InputError
+
+_PROBE_ANSWER = "swtpm-timing plugin loaded\n"
+_PROBE_SECONDS = 30
+
+
+class NotLoadedError(Error):
+    """The dynamic loader left the plugin out."""
+
+
+def environment(
+    table: Path, trace: Path | None = None, extensions: Path | None = None
+) -> dict[str, str]:
+    """Return this process's environment, with what makes a swtpm run under a table."""
+    variables = _preloading() | {"SWTPM_TIMING_TABLE": str(table)}
+    if trace:
+        variables["SWTPM_TIMING_TRACE"] = str(trace.absolute())
+    if extensions:
+        variables["SWTPM_TIMING_EXTENSIONS"] = str(extensions)
+    return variables
+
+
+def probe(swtpm: str, *, library: Path | None = None, user: int | None = None) -> None:
+    """Prove that the plugin loads into a program, and can meter its libtpms.
+
+    If it did not load, the loader would only warn. `library` is an installed copy of the plugin,
+    which is tried as libvirtd would run it: with nothing of this process's environment.
+    """
+    preloading = {"LD_PRELOAD": str(library)} if library else _preloading()
+    try:
+        result = subprocess.run(
+            [swtpm, "--version"],
+            env=preloading | {"SWTPM_TIMING_PROBE": "1"},
+            user=user,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PROBE_SECONDS,
+            check=False,
+        )
+    except OSError as error:
+        raise InputError(f"cannot run {swtpm}: {error.strerror}; is swtpm installed?") from None
+    except subprocess.TimeoutExpired:
+        raise NotLoadedError(f"the plugin did not load into {swtpm}: it did not answer") from None
+    if "is not swtpm" in result.stderr:
+        raise InputError(f"{swtpm} does not load libtpms; give the swtpm program itself after --")
+    if refusal := re.search("^swtpm-timing: (.*)", result.stderr, re.MULTILINE):
+        raise Error(refusal[1])
+    if result.stdout != _PROBE_ANSWER:
+        cause = result.stderr.partition("\n")[0] or "it may be set-user-ID or statically linked"
+        raise NotLoadedError(f"the plugin did not load into {swtpm}: {cause}")
+
+
+def _preloading() -> dict[str, str]:
+    inherited = {
+        name: value for name, value in os.environ.items() if not name.startswith("SWTPM_TIMING_")
+    }
+    library = str(paths.PRELOAD_LIBRARY)
+    if " " in library:
+        # LD_PRELOAD has no way to quote a space, but the library search path takes one.
+        search = [str(paths.PRELOAD_LIBRARY.parent), inherited.get("LD_LIBRARY_PATH", "")]
+        inherited["LD_LIBRARY_PATH"] = ":".join(filter(None, search))
+        library = paths.PRELOAD_LIBRARY.name
+    return inherited | {"LD_PRELOAD": f"{inherited.get('LD_PRELOAD', '')} {library}".lstrip()}

@@ -1,0 +1,139 @@
+"""Calls the plugin's own pricer (preload/price.c), so that a price is worked out in one place."""
+
+import ctypes
+import itertools
+import re
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from swtpm_timing._support import paths
+from swtpm_timing.errors import Error, InputError
+
+TPM_VERSIONS = ("1.2", "2.0")
+
+BASES = ("measured", "derived", "assumed")
+"""What a figure can rest on, from the firmest to the weakest."""
+
+_library = ctypes.CDLL(str(paths.PRICE_LIBRARY))
+
+
+def _names(name_at: Callable[[int], bytes | None]) -> tuple[str, ...]:
+    names = itertools.takewhile(bool, map(name_at, itertools.count()))
+    return tuple(name.decode() for name in names if name)
+
+
+for _function in (_library.swtpm_timing_op_name, _library.swtpm_timing_command_name):
+    _function.argtypes = [ctypes.c_size_t]
+    _function.restype = ctypes.c_char_p
+
+_library.swtpm_timing_name_of_code.argtypes = [ctypes.c_bool, ctypes.c_uint32, ctypes.c_char_p]
+_library.swtpm_timing_name_of_code.restype = None
+
+OPS = _names(_library.swtpm_timing_op_name)
+"""Every kind of work that has a cost."""
+
+COMMANDS = _names(_library.swtpm_timing_command_name)
+"""The commands of both TPM versions, as traces name them."""
+
+_OP_INDEX = {op: index for index, op in enumerate(OPS)}
+_SPELLINGS = {command.lower(): command for command in COMMANDS}
+
+
+def spelling_of(command: str) -> str | None:
+    """Return a command's name as traces spell it, or None. It may be given by its code."""
+    if code := re.fullmatch("(tpm2?)_(0x[0-9a-f]{8})", command.lower()):
+        name = ctypes.create_string_buffer(64)
+        _library.swtpm_timing_name_of_code(code[1] == "tpm2", int(code[2], 16), name)
+        return name.value.decode()
+    return _SPELLINGS.get(command.lower())
+
+
+def version_of(command: str) -> str:
+    """Return the version of TPM that has a command, named as in traces."""
+    return "2.0" if command.startswith("TPM2_") else "1.2"
+
+
+class _Work(ctypes.Structure):
+    _fields_ = (
+        ("command", ctypes.c_char * 64),
+        ("variant", ctypes.c_char * 64),
+        ("rc", ctypes.c_uint32),
+        ("template_id", ctypes.c_uint32),
+        ("idle_ns", ctypes.c_int64),
+        ("counts", ctypes.c_uint32 * len(OPS)),
+    )
+
+
+class _Charge(ctypes.Structure):
+    _fields_ = (
+        ("ns", ctypes.c_int64),
+        ("assumed_ns", ctypes.c_int64),
+        ("mj", ctypes.c_double),
+        ("basis", ctypes.c_int),
+    )
+
+
+_library.swtpm_timing_pricer_new.argtypes = [ctypes.c_char_p, ctypes.POINTER(ctypes.c_size_t)]
+_library.swtpm_timing_pricer_new.restype = ctypes.c_void_p
+_library.swtpm_timing_pricer_free.argtypes = [ctypes.c_void_p]
+_library.swtpm_timing_pricer_free.restype = None
+_library.swtpm_timing_pricer_charge.argtypes = [ctypes.c_void_p, ctypes.POINTER(_Work)]
+_library.swtpm_timing_pricer_charge.restype = _Charge
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """What one command did, as the meter saw it."""
+
+    command: str
+    in_bytes: int
+    out_bytes: int
+    ops: Mapping[str, int]
+    variant: str = ""
+    rc: int = 0
+    template: str | None = None
+    idle_ms: float = 0.0
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How often each op occurs, the command itself and its bytes included."""
+        return {"command": 1, "in_byte": self.in_bytes, "out_byte": self.out_bytes, **self.ops}
+
+
+@dataclass(frozen=True, slots=True)
+class Charge:
+    time_ms: float
+    energy_mj: float
+    basis: str
+    assumed_ms: float
+
+
+class Pricer:
+    """Prices commands under a table from `compiler.compile_settings`.
+
+    Like a running TPM it keeps its place in the seeded sequences, so give it a run in order.
+    """
+
+    def __init__(self, table: str) -> None:
+        bad_line = ctypes.c_size_t()
+        self._handle = _library.swtpm_timing_pricer_new(table.encode(), bad_line)
+        if not self._handle:
+            raise Error(f"the plugin cannot read line {bad_line.value} of its table; reinstall it")
+        weakref.finalize(self, _library.swtpm_timing_pricer_free, self._handle)
+
+    def charge(self, work: Work) -> Charge:
+        packed = _Work(
+            work.command.encode()[:63],
+            work.variant.encode()[:63],
+            work.rc,
+            int(work.template or "0", 16),
+            round(work.idle_ms * 1e6),
+        )
+        counts = packed.counts
+        for op, count in work.counts.items():
+            if op not in _OP_INDEX:
+                raise InputError(f"{work.command} did work that this version cannot price: {op}")
+            counts[_OP_INDEX[op]] = count
+        charge = _library.swtpm_timing_pricer_charge(self._handle, packed)
+        return Charge(charge.ns / 1e6, charge.mj, BASES[charge.basis], charge.assumed_ns / 1e6)

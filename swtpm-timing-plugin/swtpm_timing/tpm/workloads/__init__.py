@@ -1,8 +1,0 @@
-"""The tests that chips are timed by. One recipe serves a real TPM and the meter alike."""
-
-from swtpm_timing.tpm.workloads.catalogue import ALGTEST, CATALOGUE, FURTHER
-from swtpm_timing.tpm.workloads.metering import metered
-from swtpm_timing.tpm.workloads.recipes import prepared
-from swtpm_timing.tpm.workloads.workbench import Test, Workbench
-
-__all__ = ["ALGTEST", "CATALOGUE", "FURTHER", "Test", "Workbench", "metered", "prepared"]

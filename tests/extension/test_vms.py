@@ -1,0 +1,120 @@
+"""Extensions under libvirt, and the three designs through a guest's /dev/tpm0."""
+
+from xml.etree import ElementTree
+
+import pytest
+
+from fixtures.virsh import run, succeed, swtpm_timing, timing, virsh
+from swtpm_timing.errors import InputError
+from swtpm_timing.guests import device, machines
+from swtpm_timing.guests.guest import Guest
+from swtpm_timing.options import Options
+from swtpm_timing.papers.designs.tree_counters import TreeCounters
+from swtpm_timing.scenarios import definition, runner
+from swtpm_timing.tpm.wire import TpmError
+from swtpm_timing.virt.domain import metadata
+
+ACCOUNT = Options(mode="account")
+
+
+def with_child(child):
+    element = timing('profile="instant"')
+    element.append(ElementTree.fromstring(child))
+    return element
+
+
+@pytest.mark.parametrize(
+    ("child", "message"),
+    [
+        ("<extension/>", "name="),
+        ('<extension name="oracle" file="x"/>', "name="),
+        ('<extension name="/tmp/mine.py"/>', "not the name of an extension"),
+        ('<extension name="mine.py"/>', "not the name of an extension"),
+        ('<extension name="orakle"/>', "did you mean oracle"),
+    ],
+)
+def test_the_xml_takes_only_known_names(child, message):
+    domain = ElementTree.fromstring(
+        "<domain><metadata/><devices><tpm><backend type='emulator'/></tpm></devices></domain>"
+    )
+    domain[0].append(with_child(child))
+    with pytest.raises(InputError, match=message):
+        metadata.manifest_for(domain, metadata.parse(domain))
+
+
+def test_stock_swtpm_cannot_run_a_scenario_that_needs_an_extension():
+    with pytest.raises(InputError, match="the profile instant"):
+        runner.plan(definition.find("wallet"))
+
+
+@pytest.mark.vm
+def test_a_vm_does_not_start_without_its_extension(lab, define):
+    vm = define(with_child('<extension name="post-quantum"/>'))
+    assert "is for TPM 2.0" in virsh(lab, "start", vm).stderr
+    succeed(run(*swtpm_timing("attach", "-c", lab.uri, vm, "--extension", "oracle")))
+    assert 'extension name="oracle"' in succeed(virsh(lab, "dumpxml", vm))
+    assert "--extension erase" in run(*swtpm_timing("detach", "-c", lab.uri, vm)).stderr
+
+
+@pytest.mark.vm
+def test_state_survives_virsh_save(lab, saved_guest, tmp_path):
+    element = metadata.Settings("instant", trace=True, extensions=("hash-tree",)).element()
+    with machines.restored(lab, saved_guest, element) as guest:
+        with device.opened(guest) as connection:
+            tree = TreeCounters(connection, 2)
+            stale = list(tree.nodes)
+            tree.increment(0, bytes(20))
+        guest.ssh.close()
+        succeed(virsh(lab, "save", guest.hardware.name, tmp_path / "saved"))
+        succeed(virsh(lab, "restore", tmp_path / "saved"))
+        resumed = Guest(guest.uri, guest.hardware, tmp_path)
+        try:
+            resumed.ssh.connect(guest.timeout_s)
+            with device.opened(resumed) as tree.tpm.connection:
+                assert tree.verifier.read(0, bytes(20), tree.read(0, bytes(20))).value == 1
+                tree.nodes = stale
+                with pytest.raises(TpmError):
+                    tree.read(0, bytes(20))
+        finally:
+            resumed.ssh.close()
+
+
+@pytest.fixture
+def run_design(lab, run_scenario, monkeypatch):
+    """Runs a scenario in sealed-storage's guest, which is prepared alike, so that none boots."""
+    prepare = runner.prepare
+    shared = definition.find("sealed-storage")
+    monkeypatch.setattr(runner, "prepare", lambda lab, _, *more: prepare(lab, shared, *more))
+    return run_scenario
+
+
+def counts(phase):
+    return {row.command: row.count for row in phase.tpm.commands}
+
+
+@pytest.mark.vm
+def test_the_oracle(run_design):
+    result = run_design("oracle", "infineon-1.2-paper", options=ACCOUNT)
+    assert counts(result.phase("query")) == {"TPM_HMAC": 1}
+    assert result.phase("destination").tpm.charged_ms == pytest.approx(812, abs=5)
+
+
+@pytest.mark.vm
+def test_the_wallets(run_design):
+    result = run_design("wallet", "atmel-1.2", None, {"counters": 2, "purchases": 3}, ACCOUNT)
+    assert counts(result.phase("log-purchases"))["TPM_ReleaseTransportSigned"] == 6
+    assert counts(result.phase("tree-purchases")) == {"TPM_ExecuteHashTree": 6}
+
+
+@pytest.mark.vm
+def test_post_quantum_attestation(run_design):
+    result = run_design("post-quantum", "mldsa-fast", options=ACCOUNT)
+    assert counts(result.phase("attest"))["TPM2_PQ_Quote"] == 3
+    assert result.metrics == {"signature_bytes": 2484}
+
+
+@pytest.mark.vm
+def test_the_oracle_on_a_stock_tpm_2(run_design):
+    result = run_design("oracle", "instant", "2.0")
+    assert counts(result.phase("source"))["TPM2_Duplicate"] == 1
+    assert counts(result.phase("destination")) == {"TPM2_Import": 1, "TPM2_Load": 1}

@@ -1,0 +1,211 @@
+"""`libvirt install` and session mode. The host is a lab, seen from inside."""
+
+import os
+import shutil
+import sys
+import sysconfig
+import tempfile
+import venv
+import zipfile
+from importlib import metadata
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from fixtures.virsh import defined, eventually, run, succeed, swtpm_timing, timing, virsh
+from swtpm_timing._support import paths
+from swtpm_timing._support.stock import SYSTEM_PATH
+from swtpm_timing.virt import layout
+from swtpm_timing.virt.domain import digest_note
+from swtpm_timing.virt.host import installation
+from swtpm_timing.virt.lab import temporary_lab
+
+pytestmark = pytest.mark.vm
+
+# Stands in for systemd: process 1 of a lab restarts its libvirtd on SIGHUP.
+SYSTEMCTL = """#!/bin/sh
+case $* in
+"is-active --quiet libvirtd.service") ;;
+"restart libvirtd.service")
+    old=$(cat /run/libvirt/libvirtd.pid)
+    kill -HUP 1
+    while [ -e "/proc/$old" ] || ! virsh -c qemu:///system uri; do sleep 0.1; done ;;
+*) exit 3 ;;
+esac
+"""
+
+
+@pytest.fixture(scope="module")
+def host():
+    """A lab without its installation, whose libvirtd has already found the stock swtpm."""
+    with temporary_lab() as lab:
+        mounts = (layout.WRAPPER, layout.LIBRARY.parent, layout.RUN, layout.TRACES)
+        succeed(run(*lab.inside("umount", *mounts)))
+        succeed(run(*lab.inside("rm", "-d", *mounts)))
+        installation.remove(lab.root)
+        lab.restart_libvirtd()
+        yield lab
+
+
+def listing(host):
+    places = ("/etc/libvirt/hooks", "/usr/local/bin", "/usr/local/lib", "/run", "/var/log")
+    more = ("/var/lib/swtpm-localca", "/var/lib/libvirt/swtpm", "/var/log/libvirt/qemu")
+    return sorted(run(*host.inside("find", *places, *more, "-maxdepth", "1")).stdout.split())
+
+
+@pytest.fixture
+def environment(tmp_path):
+    (tmp_path / "systemctl").write_text(SYSTEMCTL)
+    (tmp_path / "systemctl").chmod(0o755)
+    return {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+
+
+def test_install_and_uninstall(host, environment):
+    def libvirt(*arguments):
+        command = host.inside(*swtpm_timing("libvirt", *arguments))
+        return run(*command, env=environment, umask=0o077)
+
+    def refusal(*arguments):
+        done = libvirt(*arguments)
+        assert (done.returncode, done.stdout) == (1, "")
+        return done.stderr
+
+    succeed(run(*host.inside("mkdir", "/run/systemd")))
+    with defined(host) as bystander:
+        succeed(virsh(host, "start", bystander, "--paused"))
+    before = listing(host)
+
+    assert "ignores the hook: restart libvirtd" in refusal("install")
+    # A reload makes libvirtd look for hooks again, but not for swtpm.
+    succeed(run(*host.inside("sh", "-c", 'kill -HUP "$(cat /run/libvirt/libvirtd.pid)"')))
+    succeed(run(*host.inside("mkdir", "/run/systemd/system")))
+    with defined(host) as bystander:
+        succeed(virsh(host, "start", bystander, "--paused"))
+        assert "ignores the wrapper: run `systemctl restart libvirtd.service`" in refusal("install")
+    assert "Installed" in succeed(libvirt("install"))
+
+    with defined(host, timing('profile="infineon-1.2"'), name="timed") as vm:
+        succeed(virsh(host, "start", vm, "--paused"))
+        shown = succeed(run(*host.inside(*swtpm_timing("status", "-c", "qemu:///system", vm))))
+        assert shown.count("infineon-1.2") == 2
+        assert "without it: timed" in refusal("uninstall")
+
+    assert "Uninstalled" in succeed(libvirt("uninstall"))
+    with defined(host) as bystander:
+        succeed(virsh(host, "start", bystander, "--paused"))
+    assert listing(host) == before
+
+
+SELINUX_TOOL = """#!/bin/sh
+echo "${0##*/} $*" >>"${0%/*}/calls"
+[ "$1" != --list-modules ] || echo swtpm_timing
+"""
+
+
+def test_install_labels_where_selinux_is_present(host, environment, tmp_path):
+    """This kernel has no SELinux, so its switch and its tools are stand-ins."""
+    for tool in ("semodule", "restorecon"):
+        (tmp_path / tool).write_text(SELINUX_TOOL)
+        (tmp_path / tool).chmod(0o755)
+    script = (
+        "mount -t tmpfs tmpfs /sys/fs; mkdir /sys/fs/selinux; touch /sys/fs/selinux/enforce;"
+        '"$@" install; "$@" uninstall'
+    )
+    command = ("unshare", "--mount", "sh", "-ec", script, "sh", *swtpm_timing("libvirt"))
+    succeed(run(*host.inside("mkdir", "-p", "/run/systemd/system")))
+    succeed(run(*host.inside(*command), env=environment))
+    load, relabel, *_, unload, _ = (tmp_path / "calls").read_text().splitlines()
+    assert load == f"semodule --install {layout.SELINUX_MODULE}"
+    assert {"restorecon", str(layout.WRAPPER), str(layout.LIBRARY.parent)} <= set(relabel.split())
+    assert unload == "semodule --remove swtpm_timing"
+
+
+def wheel_of_the_installed_package(folder):
+    package = metadata.distribution("swtpm-timing")
+    wheel = folder / f"swtpm_timing-{package.version}-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for file in package.files:
+            if file.parts[0] != ".." and file.suffix != ".pyc" and file.name != "direct_url.json":
+                archive.write(file.locate(), file)
+    return wheel
+
+
+def test_the_role_sets_up_a_host_once_and_clears_it(host, environment, tmp_path):
+    # This link is the lab's way to the real /etc.
+    succeed(run(*host.inside("rm", "/etc/swtpm-timing")))
+    succeed(run(*host.inside("mkdir", "-p", "/run/systemd/system")))
+    # The role's environment borrows this one's pip and libraries, and apt is left out.
+    folder = tmp_path / "opt"
+    venv.create(folder / "venv", symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder / "venv"}))
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    (folder / "venv/bin/pip").write_text('#!/bin/sh\nexec "${0%/*}/python" -m pip "$@"\n')
+    (folder / "venv/bin/pip").chmod(0o755)
+    (tmp_path / "own.toml").write_text('format = 1\nextends = "instant"\n')
+    variables = {
+        "ansible_connection": "local",
+        "ansible_python_interpreter": sys.executable,
+        "ansible_remote_tmp": str(tmp_path / "remote"),
+        "swtpm_timing_host_archive": str(wheel_of_the_installed_package(tmp_path)),
+        "swtpm_timing_host_folder": str(folder),
+        "swtpm_timing_host_packages": [],
+        "swtpm_timing_host_pip_arguments": "--no-deps --no-index --no-compile --ignore-installed",
+        "swtpm_timing_host_profiles": [str(tmp_path / "own.toml")],
+    }
+
+    def changes(state):
+        play = "from swtpm_timing.guests.playbooks import *; print(play([FOLDER / 'host.yml'], {}))"
+        program = play.format(variables | {"swtpm_timing_host_state": state})
+        return int(succeed(run(*host.inside(sys.executable, "-c", program), env=environment)))
+
+    before = listing(host)
+    assert changes("present")
+    assert changes("present") == 0
+    assert str(folder) in layout.under(host.root, layout.HOOK).read_text()
+    with defined(host, timing('profile="own"')) as vm:
+        succeed(virsh(host, "start", vm, "--paused"))
+    assert changes("absent")
+    assert (listing(host), folder.exists()) == (before, False)
+
+
+SESSION_VM = """\
+<domain type="qemu">
+  <name>own</name><memory unit="MiB">16</memory><os><type>hvm</type></os>
+  <metadata><t:timing xmlns:t="urn:swtpm-timing:1" profile="instant" trace="yes"/></metadata>
+  <devices><tpm><backend type="emulator" version="2.0"/></tpm></devices>
+</domain>"""
+
+
+def test_session_mode(host):
+    # The checkout may be closed to other users, so the hook gets a copy of the package.
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        home = Path(folder)
+        venv.create(home / "venv", symlinks=True)
+        packages = sysconfig.get_path("purelib", "venv", {"base": home / "venv"})
+        for package in (paths.PACKAGE, Path(msgspec.__file__).parent):
+            shutil.copytree(package, Path(packages) / package.name)
+        (home / "vm.xml").write_text(SESSION_VM)
+        succeed(run("chown", "-hR", "nobody", home))
+        place = "from swtpm_timing.virt.host.installation import *; place(Path('/'))"
+        succeed(run(*host.inside(home / "venv/bin/python", "-c", place)))
+
+        def as_user(*command):
+            user = ("setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups")
+            environment = {
+                "HOME": folder,
+                "PATH": f"{layout.WRAPPER.parent}:{SYSTEM_PATH}",
+                "LIBVIRT_DEFAULT_URI": "qemu:///session",
+            }
+            return succeed(run(*host.inside(*user, *command), env=environment))
+
+        as_user("virsh", "define", home / "vm.xml")
+        as_user("virsh", "start", "--paused", "own")
+        eventually(lambda: digest_note.NAMESPACE in as_user("virsh", "dumpxml", "own"))
+        as_user("virsh", "managedsave", "own")
+        as_user("virsh", "start", "--paused", "own")
+        (status,) = (home / layout.SESSION_RUN).glob("*/status")
+        assert '"instant"' in status.read_text()
+        as_user("virsh", "destroy", "own")
+        assert not status.exists()
+        assert len(list((home / layout.SESSION_TRACES).glob("*.jsonl"))) == 1

@@ -1,0 +1,137 @@
+"""The installed files, in a tree of the test's own."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from fixtures.virsh import run, succeed, swtpm_timing
+from swtpm_timing import profiles
+from swtpm_timing._support import paths
+from swtpm_timing._support.stock import SYSTEM_PATH
+from swtpm_timing.errors import Error
+from swtpm_timing.tpm.swtpm import started
+from swtpm_timing.virt import layout
+from swtpm_timing.virt.host import installation
+
+LIBVIRTD_PROFILE = """\
+#include <tunables/global>
+profile libvirtd /usr/sbin/libvirtd {
+  /** rwmkl,
+  /usr/bin/* PUx,
+  /etc/libvirt/hooks/** rmix,
+  #include <local/usr.sbin.libvirtd>
+}
+profile libvirt-vm {
+  #include <abstractions/libvirt-qemu>
+}
+"""
+
+
+def contents(root):
+    return {path: path.is_file() and path.read_bytes() for path in root.rglob("*")}
+
+
+@pytest.fixture
+def confined(tmp_path):
+    """A tree with the outline of libvirt's AppArmor rules, and one rule of the administrator's."""
+    rules = layout.under(tmp_path, installation.APPARMOR)
+    shutil.copytree(Path("/etc/apparmor.d/tunables"), rules / "tunables")
+    (rules / "abstractions").mkdir()
+    (rules / "local").mkdir()
+    (rules / "usr.sbin.libvirtd").write_text(LIBVIRTD_PROFILE)
+    (rules / "usr.sbin.virtqemud").write_text(LIBVIRTD_PROFILE.replace("libvirtd", "virtqemud"))
+    (rules / "local/usr.sbin.libvirtd").write_text("/opt/own PUx, # no line end")
+    (rules / "abstractions/libvirt-qemu").write_text(
+        "/{usr/,}bin/swtpm rmpix,\n#include <local/abstractions/libvirt-qemu>\n"
+    )
+    return tmp_path
+
+
+def test_placing_twice_and_removing_restores_the_tree(confined):
+    before = contents(confined)
+    installation.place(confined)
+    placed = contents(confined)
+    installation.place(confined)
+    assert contents(confined) == placed
+    assert installation.remove(confined)
+    assert contents(confined) == before
+    assert not installation.remove(confined)
+
+
+@pytest.mark.parametrize("daemon", ["libvirtd", "virtqemud"])
+def test_apparmor_accepts_the_rules(confined, daemon):
+    installation.place(confined)
+    rules = layout.under(confined, installation.APPARMOR)
+    parser = shutil.which("apparmor_parser", path=SYSTEM_PATH)
+    check = [parser, "--skip-kernel-load", "--skip-cache", "--base", rules]
+    succeed(run(*check, rules / f"usr.sbin.{daemon}"))
+    expanded = succeed(run(*check, "--preprocess", rules / f"usr.sbin.{daemon}"))
+    assert f'"{layout.WRAPPER}" PUx,' in expanded
+    assert f'"{layout.LIBRARY}" mr,' in expanded
+
+
+def test_someone_elses_swtpm_is_neither_replaced_nor_removed(tmp_path):
+    theirs = layout.under(tmp_path, layout.WRAPPER)
+    theirs.parent.mkdir(parents=True)
+    theirs.write_bytes(b"\x7fELF")
+    before = contents(tmp_path)
+    with pytest.raises(Error, match="is not swtpm-timing's"):
+        installation.place(tmp_path)
+    installation.remove(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_the_wrapper_is_otherwise_the_stock_swtpm(tmp_path):
+    installation.place(tmp_path)
+    stock = shutil.which("swtpm", path=SYSTEM_PATH)
+    for arguments in (["socket", "--print-capabilities"], ["a b", ""]):
+        ours, theirs = (
+            run(one, *arguments) for one in (layout.under(tmp_path, layout.WRAPPER), stock)
+        )
+        assert (ours.returncode, ours.stdout) == (theirs.returncode, theirs.stdout)
+
+
+def test_timed_swtpms_outside_libvirt_work_with_the_wrapper_on_the_path(tmp_path, monkeypatch):
+    installation.place(tmp_path)
+    monkeypatch.setenv("PATH", str(layout.under(tmp_path, layout.WRAPPER.parent)), prepend=":")
+    command = swtpm_timing("run", "--profile", "instant", "--", "swtpm", "socket", "--help")
+    assert "--tpmstate" in succeed(run(*command))
+    with started("2.0", profiles.find("instant")) as swtpm:
+        assert paths.PRELOAD_LIBRARY.name in Path(f"/proc/{swtpm.process.pid}/maps").read_text()
+
+
+def test_the_hook_never_fails_a_running_vm(tmp_path):
+    installation.place(tmp_path)
+    xml = '<domain><metadata><t:nonsense xmlns:t="urn:swtpm-timing:9"/></metadata></domain>'
+    hook = layout.under(tmp_path, layout.HOOK)
+    assert run(hook, "vm", "prepare", input=xml).returncode == 2
+    for operation in ("reconnect", "started", "stopped", "release", "restore"):
+        assert succeed(run(hook, "vm", operation, input=xml)) == ""
+
+
+@pytest.mark.parametrize("has_swtpm_policy", [False, True])
+def test_the_selinux_module_compiles(tmp_path, has_swtpm_policy):
+    installation.place(tmp_path)
+    theirs = "(type swtpm_t) (type swtpm_exec_t) (roletype object_r swtpm_exec_t)"
+    (tmp_path / "swtpm.cil").write_text(theirs if has_swtpm_policy else "(type other_t)")
+    base = Path(__file__).with_name("selinux-base.cil")
+    module = layout.under(tmp_path, layout.SELINUX_MODULE)
+    succeed(run("secilc", base, "swtpm.cil", module, cwd=tmp_path))
+    labels = (tmp_path / "file_contexts").read_text()
+    assert f"{layout.RUN}(/.*)?\tsystem_u:object_r:swtpm_timing_data_t:s0" in labels
+    assert (f"{layout.WRAPPER}\t--\tsystem_u:object_r:swtpm_exec_t" in labels) == has_swtpm_policy
+
+
+def test_a_hook_that_is_kept_without_its_python_refuses_only_timed_vms(tmp_path):
+    installation.place(tmp_path, python=tmp_path / "gone/python")
+    assert installation.remove(tmp_path, keep_hook=True)
+    hook = layout.under(tmp_path, layout.HOOK)
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == [hook]
+    timed = '<domain><metadata><t:timing xmlns:t="urn:swtpm-timing:1"/></metadata></domain>'
+    for operation in ("prepare", "start", "migrate"):
+        succeed(run(hook, "vm", operation, input="<domain/>"))
+        refused = run(hook, "vm", operation, input=timed)
+        assert refused.returncode
+        assert "the package is broken or gone" in refused.stderr
+    succeed(run(hook, "vm", "release", input=timed))
