@@ -29,7 +29,6 @@ foreach folder, destination : {
   'profiles': data_dir,
   'scenarios': data_dir,
   'swtpm-timing-plugin/extensions': data_dir,
-  'swtpm-timing-plugin/libvirt': data_dir,
   'swtpm-timing-plugin/swtpm_timing': site_dir,
   'vm-images': data_dir,
 }
@@ -43,6 +42,7 @@ endforeach
 install_data('apt-packages.txt', install_dir: data_dir)
 
 subdir('swtpm-timing-plugin/preload')
+subdir('swtpm-timing-plugin/libvirt')
 if not get_option('wheel')
   subdir('swtpm-timing-plugin/environment')
 endif

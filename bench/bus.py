@@ -13,7 +13,7 @@ from bench.result import Result
 from swtpm_timing import traces
 from swtpm_timing.cli.output import warn
 from swtpm_timing.options import Options
-from swtpm_timing.virt import attachment, status
+from swtpm_timing.virt import live, status
 from swtpm_timing.virt.connection import connect
 from swtpm_timing.virt.domain.metadata import Settings
 from swtpm_timing.virt.lab import Lab, temporary_lab
@@ -68,7 +68,7 @@ def _timed(guest: BareGuest, scale: float, rounds: int) -> list[tuple[float, tra
     """Return each command's time by the guest's clock, with its line in the trace."""
     with connect(guest.lab.uri) as connection:
         domain = connection.lookupByName(guest.name)
-        attachment.attach_live(domain, Settings(PROFILE, Options(scale=scale, variance="mean")))
+        live.change(domain, lambda _: Settings(PROFILE, Options(scale=scale, variance="mean")))
         trace = status.files_of(domain).trace
     inside_ms = _inside_ms(guest, rounds)
     return list(zip(inside_ms, list(traces.read(trace))[-rounds:], strict=True))

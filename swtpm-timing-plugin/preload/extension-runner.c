@@ -1,6 +1,7 @@
 #include "extension-runner.h"
 
 #include <errno.h>
+#include <libtpms/tpm_library.h>
 #include <poll.h>
 #include <spawn.h>
 #include <string.h>
@@ -8,6 +9,7 @@
 #include <unistd.h>
 
 #include "clock.h"
+#include "intercept.h"
 #include "refuse.h"
 #include "wait.h"
 
@@ -21,12 +23,16 @@
 
 #define ANY_SERIAL 0
 
+#define MAX_GROUPS 1024
+
 struct header {
     uint32_t kind;
     uint32_t serial;
     uint32_t sizes[MESSAGE_PARTS];
 };
 
+static pid_t runner;
+static bool awaits_account;
 static int channel = -1;
 static uint32_t serial;
 static int64_t deadline_ns;
@@ -44,12 +50,36 @@ void runner_start(char *const *arguments)
         refuse("cannot make a channel for the extensions: %s", strerror(errno));
     posix_spawn_file_actions_init(&actions);
     posix_spawn_file_actions_adddup2(&actions, ends[1], STDIN_FILENO);
-    int error = posix_spawn(NULL, arguments[0], &actions, NULL, arguments, no_variables);
+    int error = posix_spawn(&runner, arguments[0], &actions, NULL, arguments, no_variables);
     if (error)
         refuse("cannot run %s for the extensions: %s", arguments[0], strerror(error));
     posix_spawn_file_actions_destroy(&actions);
     close(ends[1]);
     channel = ends[0];
+    awaits_account = geteuid() == 0;
+}
+
+pid_t runner_pid(void)
+{
+    return runner;
+}
+
+/*
+ * The runner has to be started before swtpm acts on --runas and --chroot. If it is root, it loads
+ * no extension until it is told swtpm's account. In each of swtpm's modes that is settled by the
+ * time the TPM is initialised.
+ */
+EXPORT TPM_RESULT TPMLIB_MainInit(void)
+{
+    if (awaits_account) {
+        gid_t ids[2 + MAX_GROUPS] = {geteuid(), getegid()};
+        int groups = getgroups(MAX_GROUPS, &ids[2]);
+        size_t size = (2 + (size_t)(groups > 0 ? groups : 0)) * sizeof ids[0];
+
+        awaits_account = false;
+        runner_send(&(struct message){MESSAGE_ACCOUNT, {{(const uint8_t *)ids, size}}});
+    }
+    return REAL(TPMLIB_MainInit)();
 }
 
 const char *runner_begin(void)

@@ -14,7 +14,7 @@ libtpms = dependency('libtpms', version: '>=0.9').partial_dependency(compile_arg
 
 preload_headers = include_directories('.')
 pricing_sources = files('commands.c', 'price.c', 'table.c', 'work.c')
-meter_sources = files('meter.c', 'selftest.c', 'wire.c')
+meter_sources = files('meter.c', 'primary.c', 'selftest.c', 'wire.c')
 extension_sources = files('extension-state.c', 'extension.c', 'guard.c')
 
 preload = shared_module(

@@ -11,6 +11,9 @@
 
 #include "refuse.h"
 
+/* How far the reader of a pipe may fall behind: the most that Linux gives an ordinary user. */
+#define PIPE_BYTES (1 << 20)
+
 void text_append(struct text *text, const char *format, ...)
 {
     size_t room = sizeof text->data - text->size;
@@ -29,11 +32,16 @@ int output_open(const char *variable, int flags)
 
     if (!path)
         return -1;
-    int fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC | flags, 0600);
+    flags |= O_CREAT | O_CLOEXEC | O_NONBLOCK;
+    int fd = open(path, O_WRONLY | flags, 0600);
+    if (fd < 0 && errno == ENXIO) /* a FIFO that has no reader yet */
+        fd = open(path, O_RDWR | flags, 0600);
     if (fd < 0)
         refuse("cannot write %s: %s", path, strerror(errno));
-    /* A limit on the size of files is one more way for a write to fail. */
+    (void)fcntl(fd, F_SETPIPE_SZ, PIPE_BYTES); /* fails unless it is a pipe */
+    /* A limit on file sizes and a closed pipe must only make the write fail. */
     (void)signal(SIGXFSZ, SIG_IGN);
+    (void)signal(SIGPIPE, SIG_IGN);
     return fd;
 }
 

@@ -12,7 +12,9 @@ struct text {
 
 __attribute__((format(printf, 2, 3))) void text_append(struct text *text, const char *format, ...);
 
-/* Opens the file that a variable of the environment names; -1 if it is not set. At start-up only.
+/*
+ * Opens the file that an environment variable names, so that no write to it blocks. Returns -1 if
+ * the variable is not set. At start-up only.
  */
 int output_open(const char *variable, int flags);
 

@@ -5,7 +5,9 @@
 #include <inttypes.h>
 #include <unistd.h>
 
+#include "extension-runner.h"
 #include "output.h"
+#include "trace.h"
 
 #define STATUS_FORMAT 1
 
@@ -23,11 +25,16 @@ void status_write(const struct table *table, const struct totals *totals)
 
     if (status_fd < 0)
         return;
+    const char *ended = trace_end_cause();
     text.size = 0;
+    text_append(&text, "{\"format\":%d,\"pid\":%10ld,\"runner_pid\":%10ld,", STATUS_FORMAT,
+                (long)getpid(), (long)runner_pid());
+    text_append(&text, ended ? "\"trace_ended\":\"%5s\"," : "\"trace_ended\":%7s,",
+                ended ? ended : "null");
     text_append(&text,
-                "{\"format\":%d,\"pid\":%10ld,\"commands\":%20" PRIu64 ",\"charged_ms\":%24.3f,"
-                "\"late\":%20" PRIu64 ",\"faulted\":%20" PRIu64 ",\"lost\":%20" PRIu64 ",%-*s}\n",
-                STATUS_FORMAT, (long)getpid(), totals->commands, totals->charged_ms, totals->late,
-                totals->faults, totals->lost, MAX_HEADER_BYTES, table->header);
+                "\"commands\":%20" PRIu64 ",\"charged_ms\":%24.3f,\"late\":%20" PRIu64
+                ",\"faulted\":%20" PRIu64 ",\"lost\":%20" PRIu64 ",%-*s}\n",
+                totals->commands, totals->charged_ms, totals->late, totals->faults, totals->lost,
+                MAX_HEADER_BYTES, table->header);
     output_overwrite(status_fd, &text, 0);
 }

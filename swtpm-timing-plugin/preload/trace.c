@@ -7,6 +7,7 @@
  */
 #include "trace.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <openssl/crypto.h>
@@ -14,6 +15,7 @@
 #include <unistd.h>
 
 #include "clock.h"
+#include "log.h"
 #include "output.h"
 
 #define TRACE_FORMAT 1
@@ -27,7 +29,7 @@
 static int trace_fd = -1;
 static int ring_fd = -1;
 static uint64_t trace_size;
-static bool trace_ended;
+static const char *end_cause;
 static struct text line;
 
 void trace_open(void)
@@ -36,11 +38,25 @@ void trace_open(void)
     ring_fd = output_open("SWTPM_TIMING_RECENT", O_TRUNC);
 }
 
+const char *trace_end_cause(void)
+{
+    return end_cause;
+}
+
 static bool write_line(void)
 {
+    if (end_cause)
+        return false;
+    ssize_t written = write(trace_fd, line.data, line.size);
     trace_size += line.size;
-    trace_ended = trace_ended || write(trace_fd, line.data, line.size) != (ssize_t)line.size;
-    return !trace_ended;
+    if (written == (ssize_t)line.size)
+        return true;
+    if (written < 0 && errno == EAGAIN)
+        log_line("the trace has ended, because its reader does not keep up");
+    else
+        log_line("the trace has ended: %s", strerror(written < 0 ? errno : ENOSPC));
+    end_cause = "error";
+    return false;
 }
 
 void trace_start(const struct table *table, enum tpm_version tpm_version, uint32_t libtpms_version)
@@ -139,6 +155,7 @@ bool trace_finish(const struct table *table, const struct entry *entry,
         text_append(&line, ",\"changed\":{%s}", table->header);
     text_append(&line, "%s}\n", is_last ? ",\"last\":true" : "");
     bool written = write_line();
-    trace_ended = trace_ended || is_last;
+    if (written && is_last)
+        end_cause = "limit";
     return written;
 }

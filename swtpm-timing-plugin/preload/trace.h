@@ -34,3 +34,6 @@ void trace_prepare(const struct table *table, const struct entry *entry);
 /* Returns false if there is a trace and it lacks this line. */
 bool trace_finish(const struct table *table, const struct entry *entry,
                   const struct delivery *delivery);
+
+/* Returns why the trace has ended, "limit" or "error"; or NULL while it goes on. */
+const char *trace_end_cause(void);

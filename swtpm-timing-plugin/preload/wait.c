@@ -9,9 +9,11 @@
 
 #include <arpa/inet.h>
 #include <poll.h>
+#include <signal.h>
 #include <stdbool.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include "clock.h"
 #include "intercept.h"
@@ -59,6 +61,27 @@ int64_t wait_arrival_ns(void)
 void wait_init(void)
 {
     prctl(PR_SET_TIMERSLACK, 1UL);
+}
+
+/*
+ * swtpm sends its own start-up command before its loop has polled anything. The pipe on which it
+ * reports SIGTERM is the one that it made just before it installed the handler.
+ */
+static int latest_pipe = -1;
+
+EXPORT int pipe(int pipedes[2])
+{
+    int result = REAL(pipe)(pipedes);
+
+    latest_pipe = result == 0 ? pipedes[0] : -1;
+    return result;
+}
+
+EXPORT sighandler_t signal(int sig, sighandler_t handler)
+{
+    if (sig == SIGTERM && handler != SIG_DFL && handler != SIG_IGN)
+        swtpm_fds[SIGNAL_PIPE] = latest_pipe;
+    return REAL(signal)(sig, handler);
 }
 
 /* glibc 2.36 wrongly declares that poll() does not read its descriptors. */

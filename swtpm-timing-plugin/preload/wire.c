@@ -5,11 +5,11 @@
  */
 #include "wire.h"
 
-#include <openssl/sha.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "commands.h"
+#include "primary.h"
 
 enum {
     HEADER_SIZE = 10,
@@ -125,19 +125,6 @@ static void add_to_variant(struct work *work, const char *part)
         (void)snprintf(work->variant + length, NAME_SIZE - length, "%s%s", length ? ":" : "", part);
 }
 
-/* Never 0. It is 31 bits of a digest of the public template: no secret can be had from it. */
-static uint32_t template_id(struct bytes hierarchy, struct bytes template)
-{
-    uint8_t digest[SHA256_DIGEST_LENGTH];
-    SHA256_CTX context;
-
-    SHA256_Init(&context);
-    SHA256_Update(&context, hierarchy.data, hierarchy.size);
-    SHA256_Update(&context, template.data, template.size);
-    SHA256_Final(digest, &context);
-    return number_at((struct bytes){digest, sizeof digest}, 0, 4) | 1;
-}
-
 static struct bytes template_of(struct bytes request)
 {
     struct bytes rest = parameters(request, 1);
@@ -150,10 +137,8 @@ static void describe_creation(struct bytes request, const struct keys_used *used
 {
     struct bytes template = template_of(request);
 
-    if (number_at(request, HEADER_SIZE, 1) == TPM2_HT_PERMANENT) {
-        take(&request, HEADER_SIZE);
-        work->template_id = template_id(take(&request, 4), template);
-    }
+    if (number_at(request, HEADER_SIZE, 1) == TPM2_HT_PERMANENT)
+        work->template_id = primary_id(number_at(request, HEADER_SIZE, 4), template);
 
     uint32_t type = take_number(&template, 2);
     if (type == TPM2_ALG_SYMCIPHER) {

@@ -1,8 +1,7 @@
-"""The ways to fail. Each carries one message that names the cause and the mend."""
+"""The ways to fail. Each carries one message that names the cause and the fix."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from difflib import get_close_matches
 
 
 class Error(Exception):
@@ -32,5 +31,7 @@ def blamed(place: object) -> Iterator[None]:
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Return " (did you mean X?)" for the known word nearest to a misspelt one, if any is near."""
+    from difflib import get_close_matches  # slow to import, and the hook needs this module
+
     nearest = get_close_matches(word, list(known), n=1)
     return f" (did you mean {nearest[0]}?)" if nearest else ""

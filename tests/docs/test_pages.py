@@ -14,7 +14,7 @@ from docs.manual import ELSEWHERE, PAGES, ROOT, SHELL, Page, commands_in
 from swtpm_timing import cli, profiles
 from swtpm_timing.errors import InputError
 from swtpm_timing.scenarios import definition
-from swtpm_timing.virt.domain import digest_note, metadata
+from swtpm_timing.virt.domain import digest_note, metadata, namespaces
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=repr)
 NO_COMMANDS = ("swtpm-timing extension state 1",)  # a format's footer
@@ -151,7 +151,7 @@ def test_the_hook_and_the_schema_accept_the_xml(page):
         if block.language != "xml":
             continue
         given = ElementTree.fromstring(block.content)
-        if metadata.namespace_of(given) == digest_note.NAMESPACE:
+        if namespaces.of(given) == digest_note.NAMESPACE:
             continue
         (timing,) = given.iter(f"{{{metadata.NAMESPACE}}}timing")
         domain = ElementTree.fromstring("<domain><metadata/></domain>")

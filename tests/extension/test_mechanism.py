@@ -2,9 +2,11 @@
 
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
@@ -278,3 +280,22 @@ def test_an_unusable_extension_stops_the_start(tmp_path, extensions, message):
     (tmp_path / "broken.py").write_bytes(b"\xef\xbb\xbfimport os\r\noops\r\n")
     flags = [f"--extension={one.format(folder=tmp_path)}" for one in extensions]
     assert message in cli("run", "--profile=instant", *flags, "--", "swtpm", status=2).stderr
+
+
+@pytest.mark.vm  # It needs root.
+@pytest.mark.parametrize("flags", [["--runas", "nobody"], ["-rnobody"], ["--runas=65534"]])
+def test_extensions_run_as_the_account_that_swtpm_ends_up_as(flags):
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        folder = Path(name)
+        (folder / "state").mkdir()
+        for path in (folder, folder / "state"):
+            shutil.chown(path, "nobody")
+        text = EXTENSION.format(version="2.0", prefix="TPM2", arguments="")
+        (folder / "own.py").write_text(f"{text}\nassert os.getuid() and os.getgid()")
+        run = [COMMAND, "run", "--profile", "instant", "--extension", folder / "own.py"]
+        with swtpm.serving([*run, "--", "swtpm"], "2.0", folder, arguments=flags) as tpm:
+            code = b"out = repr((os.getresuid(), os.getresgid())).encode()"
+            response = tpm.connection.transmit(frame(TAGS["2.0"], EVALUATE, code))
+            assert response[10:].decode() == repr(((65534,) * 3,) * 2)
+            family = psutil.Process(tpm.process.pid).children(recursive=True)
+            assert {uid for process in family for uid in process.uids()} == {65534}

@@ -157,7 +157,8 @@ def dynamic_section(*command):
 def test_the_library_exports_only_what_it_intercepts():
     exported = set(dynamic_section("nm", "-Dj", "--defined-only").split())
     prefixes = ("TPMLIB_", "SHA", "EVP_", "RSA_", "EC_", "ECDSA_", "BN_", "AES_")
-    assert {name for name in exported if not name.startswith(prefixes)} == {"poll", "accept"}
+    others = {name for name in exported if not name.startswith(prefixes)}
+    assert others == {"accept", "pipe", "poll", "signal"}
 
 
 def test_the_library_needs_nothing_that_swtpm_has_not_loaded():

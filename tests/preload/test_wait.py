@@ -3,16 +3,22 @@
 The waits that must end are ten minutes long, so no bound here is tight.
 """
 
+import json
+import os
 import select
 import signal
 import socket
+import subprocess
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
+from pathlib import Path
 
 import pytest
 
 from bench.common import GET_RANDOM, flat_profile
-from swtpm_timing import profiles
+from fixtures.tpms import COMMAND
+from fixtures.virsh import eventually
+from swtpm_timing import profiles, traces
 from swtpm_timing.faults import Fault
 from swtpm_timing.options import Options
 from swtpm_timing.tpm import swtpm
@@ -21,6 +27,7 @@ from swtpm_timing.tpm.tpm12 import Tpm12
 from swtpm_timing.tpm.wire import frame, u16, u32
 
 PATIENCE_S = 30
+PPOLL = "271 "  # on x86-64
 GET_CAPABILITY, SHUTDOWN, SET_LOCALITY, CANCEL = u32(1), u32(3), u32(5) + u32(0), u32(9)
 INIT = u32(2) + u32(0)
 
@@ -161,3 +168,39 @@ def test_other_clients_and_further_commands_wait_their_turn(slow):
             assert control.recv(64) == u32(0)
             assert len(tpm.connection.socket.recv(88, socket.MSG_PEEK)) >= 44
         assert tpm.records()[1].delivered_ms >= 1500
+
+
+def test_a_signal_ends_the_wait_of_swtpms_own_startup(tmp_path):
+    stall = f"TPM2_Startup,stall_ms={2000 * PATIENCE_S}"
+    arguments = ["--tpmstate", f"dir={tmp_path}", "--flags", "not-need-init,startup-clear"]
+    arguments += ["--server", f"type=unixio,path={tmp_path}/data"]
+    run = [COMMAND, "run", "--profile", "instant", "--fault", stall, "--trace", tmp_path / "trace"]
+    with subprocess.Popen([*run, "--", "swtpm", "socket", "--tpm2", *arguments]) as process:
+        try:
+            eventually((tmp_path / "data").exists)
+            eventually(lambda: Path(f"/proc/{process.pid}/syscall").read_text().startswith(PPOLL))
+            process.terminate()
+            assert process.wait(PATIENCE_S) == 0
+        finally:
+            process.kill()
+    assert [record.interrupted for record in traces.read(tmp_path / "trace")] == ["signal"]
+
+
+@pytest.mark.parametrize("has_reader", [True, False])
+def test_a_trace_that_nobody_reads_blocks_nothing(tmp_path, has_reader):
+    os.mkfifo(fifo := tmp_path / "trace")
+    with ExitStack() as stack:
+        if has_reader:
+            stack.callback(os.close, os.open(fifo, os.O_RDONLY | os.O_NONBLOCK))
+        run = [COMMAND, "run", "--profile", "instant", "--trace", fifo, "--", "swtpm"]
+        tpm = stack.enter_context(swtpm.serving(run, "2.0", tmp_path))
+        tpm.connection.socket.settimeout(PATIENCE_S)
+        for _ in range(8000):
+            assert len(tpm.connection.transmit(GET_RANDOM)) == 44
+        reader = stack.enter_context(fifo.open("rb"))
+        tpm.process.terminate()
+        assert tpm.process.wait(PATIENCE_S) == 0
+        _, *lines = map(json.loads, reader)
+    assert [line["seq"] for line in lines] == list(range(1, len(lines) + 1))
+    assert 100 < len(lines) < 8000
+    assert "its reader does not keep up" in (tmp_path / "log").read_text()

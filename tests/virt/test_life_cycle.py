@@ -188,7 +188,7 @@ def test_a_restart_of_libvirtd_restarts_nothing(guest):
     before = counters_of(guest)
     guest.lab.restart_libvirtd()
     assert counters_of(guest) == before
-    # The companion still hears of a job.
+    # The save watcher still hears of a job.
     guest.virsh("snapshot-create-as", "after")
     guest.virsh("snapshot-delete", "after")
     finish_long_command(guest)
@@ -252,13 +252,8 @@ def test_a_stall_gives_the_guest_its_own_time_out(guest):
 
 
 @contextlib.contextmanager
-def companion_stopped(guest):
-    def is_companion(process):
-        with contextlib.suppress(OSError):
-            line = (process / "cmdline").read_bytes()
-            return b"companion.py" in line and guest.uuid.encode() in line
-
-    (pid,) = (one.name for one in (guest.lab.root / "proc").glob("[0-9]*") if is_companion(one))
+def watcher_stopped(guest):
+    pid = int(files(guest).watcher.read_text())
     succeed(run(*guest.lab.inside("sh", "-c", f"kill -STOP {pid}")))
     try:
         yield
@@ -268,7 +263,7 @@ def companion_stopped(guest):
 
 def test_without_a_warning_tis_waits_and_crb_refuses(guest, labs):
     stall(guest, 8000)
-    with companion_stopped(guest):
+    with watcher_stopped(guest):
         begin_long_command(guest)
         if guest.name.endswith("tis"):
             managedsave(guest, labs)

@@ -1,7 +1,11 @@
 """Faults in XML, changes to a running VM, `top` and `doctor`. The firmware sends the commands."""
 
 import json
+import re
+import signal
 import subprocess
+import sys
+from xml.etree import ElementTree
 
 import pytest
 
@@ -76,6 +80,61 @@ def test_what_cannot_change_live_is_refused_and_changes_nothing(lab, define):
     by_hand = ["--live", "--key", "tpm", "--set", '<timing profile="atmel-1.2"/>']
     succeed(virsh(lab, "metadata", timed, "urn:swtpm-timing:1", *by_hand))
     assert "attach --live" in status_of(lab, timed, exit_status=1)["problem"]
+
+
+# Runs the command line, and does something after each change that it makes to a VM's XML.
+MEDDLING = """
+import libvirt, os, signal, time
+from swtpm_timing.__main__ import main
+real, pid, calls = libvirt.virDomain.setMetadata, os.getpid(), []
+def meddle(*arguments):
+    calls.append(real(*arguments))
+    if os.getpid() == pid:
+        {action}
+libvirt.virDomain.setMetadata = meddle
+main()
+"""
+
+
+def meddled_attach(lab, vm, action, *flags):
+    program = [sys.executable, "-c", MEDDLING.format(action=action)]
+    arguments = ["attach", "-c", lab.uri, vm, "--live", *flags]
+    return subprocess.Popen([*program, *arguments], stdout=subprocess.PIPE, start_new_session=True)
+
+
+def three_views(lab, vm):
+    """Return the profile that the element, the digest's note and the plugin's settings name."""
+    xml = ElementTree.fromstring(succeed(virsh(lab, "dumpxml", vm)))
+    table = layout.VmFiles.system(vm, lab.root).table.read_text()
+    named = [element.get("profile") for element in xml.find("metadata")]
+    return [*named, re.search('"profile":"(.*?)"', table)[1]]
+
+
+def test_live_changes_at_once_all_take_effect(lab, define):
+    vm = define(timing('profile="instant"'))
+    succeed(virsh(lab, "start", vm, "--paused"))
+    flags = [("--seed", "7"), ("--scale", "3"), ("--mode", "account")]
+    for process in [meddled_attach(lab, vm, "time.sleep(0.4)", *one) for one in flags]:
+        process.communicate()
+        assert process.returncode == 0
+    assert status_of(lab, vm)["pending"]
+    succeed(virsh(lab, "resume", vm))
+    eventually(lambda: not status_of(lab, vm)["pending"])
+    options = status_of(lab, vm)["counters"]["options"]
+    assert options == {"seed": 7, "scale": 3, "mode": "account", "variance": "sampled"}
+
+
+@pytest.mark.parametrize("writes", [1, 2])
+def test_a_live_change_that_is_killed_halfway_is_absent(lab, define, writes):
+    vm = define(timing('profile="instant"'))
+    succeed(virsh(lab, "start", vm, "--paused"))
+    eventually(lambda: len(three_views(lab, vm)) == 3)
+    kill = f"len(calls) == {writes} and os.killpg(0, signal.SIGKILL)"
+    process = meddled_attach(lab, vm, kill, "--profile", "infineon-1.2")
+    process.communicate()
+    assert process.returncode == -signal.SIGKILL
+    assert three_views(lab, vm) == ["instant"] * 3
+    assert status_of(lab, vm)["pending"] is False
 
 
 def test_doctor_finds_each_way_to_be_inert():

@@ -3,13 +3,15 @@
 import contextlib
 import json
 import stat
+import time
 from pathlib import Path
 
 import pytest
 
 from fixtures.libtpms import libtpms_with, stock_libtpms
 from fixtures.virsh import eventually, run, succeed, swtpm_timing, timing, virsh
-from swtpm_timing import traces
+from swtpm_timing import profiles, traces
+from swtpm_timing.plugin import counters
 from swtpm_timing.virt import layout
 from swtpm_timing.virt.lab import mounts
 from swtpm_timing.virt.layout import VmFiles
@@ -83,9 +85,9 @@ def test_a_mistake_stops_the_start(lab, define, element, tpm, causes):
     ("damage", "cause"),
     [
         ((layout.LIBRARY, None, "not a library"), "swtpm: ERROR: ld.so"),
-        ((layout.WRAPPER, "export LD_PRELOAD", "export DROPPED"), "did not load into"),
-        ((layout.WRAPPER, "socket=${argument#*path=}", ":"), "without the wrapper"),
-        ((layout.WRAPPER, 'TABLE="', 'TABLE="/nowhere'), "/nowhere"),
+        ((layout.WRAPPER, "LD_PRELOAD=", "LD_DROPPED="), "did not load into"),
+        ((layout.WRAPPER, "type=unixio,", "type=nonono,"), "without the wrapper"),
+        ((layout.WRAPPER, "TABLE=%s/table", "TABLE=/nowhere"), "/nowhere"),
         ((layout.HOOK, str(mounts.python()), "/nowhere/python"), "broken or gone"),
     ],
 )
@@ -184,3 +186,42 @@ def test_status_does_not_take_the_xml_for_proof(lab, define):
     assert shown.returncode == 1
     assert "its TPM is not timed" in shown.stderr
     assert json.loads(shown.stdout)[0]["live"] is False
+
+
+@pytest.mark.parametrize(
+    "namespace", ["https://example.org/xmlns/vtpm-timestamps/1", "urn:example:tmp:time-to-live"]
+)
+def test_another_tools_metadata_is_neither_refused_nor_removed(lab, define, namespace):
+    vm = define(timing('theirs="yes"', namespace))
+    with damaged(lab, layout.HOOK, str(mounts.python()), "/nowhere/python"):
+        succeed(virsh(lab, "start", vm, "--paused"))
+    for arguments in (("attach", vm, "--profile", "instant"), ("detach", vm)):
+        succeed(command(lab, *arguments))
+        assert "theirs" in succeed(virsh(lab, "metadata", vm, namespace, "--config"))
+
+
+def test_a_changed_profile_counts_from_the_next_start(lab, define):
+    """The hook keeps what it compiles, once the files have been left alone for two seconds."""
+    folder = layout.under(lab.root, layout.RUN) / "profiles"
+    folder.mkdir(exist_ok=True)
+    parent, own = folder.parent / "parent.toml", folder / "infineon-1.2.toml"
+    vm = define(timing(INFINEON))
+
+    def digest(settle_s=0):
+        time.sleep(settle_s)
+        succeed(virsh(lab, "start", vm, "--paused"))
+        found = counters.read(VmFiles.system(vm, lab.root).status).digest
+        succeed(virsh(lab, "destroy", vm))
+        return found
+
+    try:
+        assert digest(2.1) == digest() == profiles.digest(profiles.find("infineon-1.2"))
+        assert any((folder.parent / ".compiled").iterdir())
+        parent.write_text('format = 1\nextends = "atmel-1.2"\n')
+        own.write_text('format = 1\nextends = "../parent.toml"\n')
+        assert digest(2.1) == profiles.digest(profiles.load(own))
+        parent.write_text('format = 1\nextends = "intel-1.2"\n')
+        assert digest() == profiles.digest(profiles.load(own))
+    finally:
+        own.unlink(missing_ok=True)
+        parent.unlink(missing_ok=True)

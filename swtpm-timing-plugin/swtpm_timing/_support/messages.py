@@ -13,3 +13,10 @@ def quiet(_message: str) -> None:
 def printable(text: str) -> str:
     """Return a guest's or a file's text without what a terminal would act on."""
     return "".join(filter(str.isprintable, text))
+
+
+def tail(text: str, lines: int = 30) -> str:
+    """Return the end of a program's output, indented, without what a terminal would act on."""
+    return "\n".join(
+        "    " + printable(line.expandtabs())[:1000] for line in text.strip().splitlines()[-lines:]
+    )

@@ -30,6 +30,13 @@ def replacing(path: Path) -> Iterator[TextIO]:
             partial.unlink(missing_ok=True)
 
 
+def write(path: Path, content: bytes, mode: int) -> None:
+    """Replace a file by renaming, so that whoever has it open or opens it sees a whole one."""
+    with replacing(path) as file:
+        file.buffer.write(content)
+        os.fchmod(file.fileno(), mode)
+
+
 def write_csv(file: TextIO, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Write CSV in which no spreadsheet takes a text for a formula."""
     writer = csv.writer(file, lineterminator="\n")

@@ -9,3 +9,13 @@ DATA = PACKAGE / "data"
 
 PRELOAD_LIBRARY = PACKAGE / "lib" / "libswtpm-timing.so"
 PRICE_LIBRARY = PACKAGE / "lib" / "libswtpm-timing-price.so"
+SAVE_WATCHER = PACKAGE / "lib" / "save-watcher"
+WRAPPER = PACKAGE / "lib" / "wrapper"
+
+# Where a profile's name is looked up, in order. The first exists only inside a lab, while one of
+# its VMs runs under a profile that was given as a file.
+PROFILE_FOLDERS = (
+    Path("/run/swtpm-timing/profiles"),
+    Path("/etc/swtpm-timing/profiles"),
+    DATA / "profiles",
+)

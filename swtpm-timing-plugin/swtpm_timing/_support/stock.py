@@ -8,6 +8,8 @@ from swtpm_timing.errors import Error
 
 SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 
+_MAX_WRAPPER_BYTES = 1 << 20
+
 
 def swtpm() -> str:
     """Return the program that the wrapper stands in front of."""
@@ -18,12 +20,21 @@ def swtpm() -> str:
 
 
 def past_wrapper(program: str) -> str:
-    """Return the stock swtpm if `program` is the wrapper, a script that no plugin can load into."""
+    """Return the stock swtpm if `program` is the wrapper, into which no plugin can load."""
     found = shutil.which(program)
     is_wrapper = found and os.access(found, os.R_OK) and is_ours(Path(found))
     return swtpm() if is_wrapper else program
 
 
-def is_ours(script: Path) -> bool:
-    with script.open("rb") as start:
-        return b"\n# Installed by swtpm-timing" in start.read(100)
+def is_ours(program: Path) -> bool:
+    """Return whether a program is our hook or our wrapper, of any release."""
+    with program.open("rb") as file:
+        return b"\n# Installed by swtpm-timing" in file.read(_MAX_WRAPPER_BYTES)
+
+
+def system_tool(name: str) -> str:
+    """Return an administrator's program, which an ordinary user's PATH may lack."""
+    found = shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), SYSTEM_PATH]))
+    if found is None:
+        raise Error(f"{name} is needed on this host, and is not installed")
+    return found

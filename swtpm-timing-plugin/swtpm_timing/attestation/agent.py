@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from swtpm_timing._support.messages import tail
 from swtpm_timing.attestation import evidence
 from swtpm_timing.attestation.evidence import (
     CertifiedKey,
@@ -20,7 +21,6 @@ from swtpm_timing.attestation.evidence import (
     Quote,
 )
 from swtpm_timing.errors import Error, InputError
-from swtpm_timing.guests import steps
 from swtpm_timing.guests.guest import Guest
 
 PROGRAM = "/run/swtpm-timing-agent.pyz"  # in the guest
@@ -132,7 +132,7 @@ class Agent:
                 raise Error(f"the agent ended during {verb}\n{self._last_words()}".strip())
             line += more
         if line.startswith(b"failed "):
-            reason = steps.tail(line.removeprefix(b"failed ").decode(errors="replace"), 1)
+            reason = tail(line.removeprefix(b"failed ").decode(errors="replace"), 1)
             raise AgentFailed(f"the agent's {verb} failed: {reason.strip()}")
         return line
 
@@ -142,7 +142,7 @@ class Agent:
         if not select.select([self._log], [], [], 0)[0]:
             return ""
         log = os.read(self._log.fileno(), evidence.MAX_REPLY_BYTES)
-        return steps.tail(log.decode(errors="replace"))
+        return tail(log.decode(errors="replace"))
 
 
 @contextmanager

@@ -18,6 +18,7 @@ class Kind(IntEnum):
     CALL = 3  # to the plugin: a command for libtpms
     DONE = 4  # to the plugin: response, persistent state, volatile state, counts of ops
     FAILED = 5  # to the plugin: a line for swtpm's log
+    ACCOUNT = 6  # to a runner that is root, first of all: swtpm's uid, gid and other groups
 
 
 @dataclass(frozen=True)

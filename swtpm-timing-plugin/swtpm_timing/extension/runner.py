@@ -98,10 +98,24 @@ def _let_go_of_swtpm() -> None:
     os.dup2(2, 1)
 
 
+def _take_swtpms_account(plugin: socket.socket) -> None:
+    try:
+        uid, gid, *groups = memoryview(channel.receive(plugin).parts[0]).cast("I")
+    except ConnectionError:
+        sys.exit()  # swtpm ended before it had a TPM.
+    if uid:
+        os.setgroups(groups)
+        os.setgid(gid)
+        os.setuid(uid)
+
+
 def main() -> None:
     action, tpm_version, *files = sys.argv[1:]
     if action == "serve":
         _let_go_of_swtpm()
+        plugin = socket.socket(fileno=0)
+        if os.geteuid() == 0:
+            _take_swtpms_account(plugin)
     try:
         with contextlib.redirect_stdout(sys.stderr):
             owners = execution.load([Path(file) for file in files], tpm_version)
@@ -109,7 +123,7 @@ def main() -> None:
         print(error, file=sys.stderr)
         sys.exit(error.exit_status)
     if action == "serve":
-        _supervise(socket.socket(fileno=0), owners)
+        _supervise(plugin, owners)
         return
     for code, owner in owners.items():
         print("claim", code, owner.extension.claims[code].name or "-")

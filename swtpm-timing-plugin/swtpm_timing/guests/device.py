@@ -7,8 +7,8 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from swtpm_timing._support.messages import tail
 from swtpm_timing.errors import Error
-from swtpm_timing.guests import steps
 from swtpm_timing.guests.guest import Guest
 from swtpm_timing.tpm.connection import Connection, read_response
 
@@ -35,7 +35,7 @@ class _Device(Connection):
             raise Error(f"the guest's TPM did not answer within {self._timeout_s:g} s")
         if data := os.read(self._out.fileno(), most):
             return data
-        cause = steps.tail(self._errors.read().decode(errors="replace"))
+        cause = tail(self._errors.read().decode(errors="replace"))
         raise Error(f"the guest lost its TPM\n{cause}".strip())
 
     def _exchange(self, request: bytes) -> bytes:

@@ -7,8 +7,9 @@ import time
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from swtpm_timing._support.messages import tail
 from swtpm_timing.errors import Error
-from swtpm_timing.guests import domain, network, steps
+from swtpm_timing.guests import domain, network
 from swtpm_timing.guests.ssh import Ssh
 from swtpm_timing.guests.virsh import virsh
 
@@ -94,7 +95,7 @@ class Guest:
 
     def last_words(self) -> str:
         """Return the end of the console log, for a message about a failure."""
-        lines = steps.tail(self.console.read_bytes().decode(errors="replace"), 20) or "    (empty)"
+        lines = tail(self.console.read_bytes().decode(errors="replace"), 20) or "    (empty)"
         return f"console of {self.hardware.name}:\n{lines}"
 
     def _wait_for_login(self, deadline: float) -> None:

@@ -10,8 +10,8 @@ from pathlib import Path
 import ansible_runner
 
 from swtpm_timing._support import paths
+from swtpm_timing._support.messages import tail
 from swtpm_timing.errors import Error
-from swtpm_timing.guests.steps import tail
 
 FOLDER = paths.DATA / "ansible"
 

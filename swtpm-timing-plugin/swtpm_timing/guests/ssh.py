@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from swtpm_timing._support.messages import tail
 from swtpm_timing.errors import Error
 from swtpm_timing.guests import steps
 from swtpm_timing.guests.images import Image
@@ -17,7 +18,7 @@ class CommandFailed(Error):
     """A command in a guest ran, and ended with a status other than 0."""
 
     def __init__(self, command: str, status: int, stderr: str) -> None:
-        super().__init__(f"`{command}` ended with status {status}\n{steps.tail(stderr)}".strip())
+        super().__init__(f"`{command}` ended with status {status}\n{tail(stderr)}".strip())
         self.status = status
         self.stderr = stderr
 
@@ -68,7 +69,7 @@ class Ssh:
             if self._master.poll() is not None:
                 reason = self._master.communicate()[1].decode(errors="replace")
                 self._master = None
-                raise Error(f"ssh could not log in:\n{steps.tail(reason)}")
+                raise Error(f"ssh could not log in:\n{tail(reason)}")
             if time.monotonic() > deadline:
                 raise Error(f"ssh could not log in within {timeout_s:g} s")
             time.sleep(0.02)
@@ -99,7 +100,7 @@ class Ssh:
                 raise Error(f"`{command}` did not end within {timeout_s:g} s") from None
         complaint = stderr.decode(errors="replace")
         if process.returncode == _LOST and not (self._master and self._master.poll() is None):
-            raise Error(f"the guest was lost during `{command}`\n{steps.tail(complaint)}".strip())
+            raise Error(f"the guest was lost during `{command}`\n{tail(complaint)}".strip())
         if process.returncode:
             raise CommandFailed(command, process.returncode, complaint)
         return stdout

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from swtpm_timing._support.messages import Progress, printable
+from swtpm_timing._support.messages import Progress, tail
 from swtpm_timing.errors import Error
 
 # Put before a command, ends it when this process ends, even by SIGKILL.
@@ -49,13 +49,6 @@ def run(title: str, command: Sequence[str | Path], progress: Progress) -> None:
         if process.returncode:
             log.seek(0)
             raise Error(f"{title} failed:\n{tail(log.read())}")
-
-
-def tail(text: str, lines: int = 30) -> str:
-    """Return the end of a program's output, indented, without what a terminal would act on."""
-    return "\n".join(
-        "    " + printable(line.expandtabs())[:1000] for line in text.strip().splitlines()[-lines:]
-    )
 
 
 def _ended(process: "subprocess.Popen[bytes]", within_s: float) -> bool:

@@ -29,6 +29,9 @@ class Counters:
     options: dict[str, Any]
     faults: list[str]
     bus_ms: float
+    # The plugin of a VM that started before an upgrade may report neither of these.
+    trace_ended: str | None = None  # "limit" or "error"
+    runner_pid: int = 0  # of the process that runs the extensions, if there are any
 
 
 def read(path: Path) -> Counters | None:
@@ -36,6 +39,8 @@ def read(path: Path) -> Counters | None:
     try:
         with blamed(path):
             values = formats.decode_json(path.read_bytes(), dict[str, Any], _FORMAT)
-        return Counters(**{field.name: values[field.name] for field in fields(Counters)})
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return Counters(
+            **{one.name: values[one.name] for one in fields(Counters) if one.name in values}
+        )
+    except (FileNotFoundError, ValueError, TypeError):
         return None

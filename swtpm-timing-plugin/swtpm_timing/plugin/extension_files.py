@@ -3,12 +3,12 @@
 import hashlib
 import json
 import re
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from swtpm_timing._support import paths
+from swtpm_timing._support import paths, processes
+from swtpm_timing._support.accounts import Account
 from swtpm_timing.errors import InputError, suggestion
 
 SHIPPED = paths.DATA / "extensions"
@@ -45,7 +45,7 @@ def find(name: str) -> Path:
     return files[name]
 
 
-def manifest(extensions: Sequence[str], tpm_version: str, user: int | None = None) -> str:
+def manifest(extensions: Sequence[str], tpm_version: str, user: Account | None = None) -> str:
     """Describe extensions, each a name or a file, once they have loaded in a process of `user`."""
     if ERASE in extensions:
         if len(extensions) > 1:
@@ -93,24 +93,16 @@ def _file(name_or_file: str) -> Path:
     return path
 
 
-def _claims(arguments: Sequence[str], user: int | None) -> list[str]:
+def _claims(arguments: Sequence[str], user: Account | None) -> list[str]:
     try:
-        result = subprocess.run(
-            [*_RUNNER, "claims", *arguments],
-            env={},  # as the plugin will start it
-            user=user,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_LOAD_SECONDS,
-            check=False,
-        )
-    except subprocess.TimeoutExpired:
+        # The plugin will start it with an empty environment too.
+        command = [*_RUNNER, "claims", *arguments]
+        result = processes.run(command, env={}, user=user, timeout_s=_LOAD_SECONDS)
+    except processes.TimedOutError:
         raise InputError(f"the extensions did not load within {_LOAD_SECONDS} s") from None
-    except OSError as error:
+    except processes.CannotRunError as error:
         raise InputError(
-            f"swtpm's account cannot run {sys.executable} for the extensions: {error.strerror};"
+            f"swtpm's account cannot run {sys.executable} for the extensions: {error.cause};"
             " install swtpm-timing where every account can read it"
         ) from None
     if result.returncode or not result.stdout:

@@ -2,10 +2,10 @@
 
 import os
 import re
-import subprocess
 from pathlib import Path
 
-from swtpm_timing._support import paths
+from swtpm_timing._support import paths, processes
+from swtpm_timing._support.accounts import Account
 from swtpm_timing.errors import Error, InputError
 
 _PROBE_ANSWER = "swtpm-timing plugin loaded\n"
@@ -28,7 +28,7 @@ def environment(
     return variables
 
 
-def probe(swtpm: str, *, library: Path | None = None, user: int | None = None) -> None:
+def probe(swtpm: str, *, library: Path | None = None, user: Account | None = None) -> None:
     """Prove that the plugin loads into a program, and can meter its libtpms.
 
     If it did not load, the loader would only warn. `library` is an installed copy of the plugin,
@@ -36,20 +36,12 @@ def probe(swtpm: str, *, library: Path | None = None, user: int | None = None) -
     """
     preloading = {"LD_PRELOAD": str(library)} if library else _preloading()
     try:
-        result = subprocess.run(
-            [swtpm, "--version"],
-            env=preloading | {"SWTPM_TIMING_PROBE": "1"},
-            user=user,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_PROBE_SECONDS,
-            check=False,
-        )
-    except OSError as error:
-        raise InputError(f"cannot run {swtpm}: {error.strerror}; is swtpm installed?") from None
-    except subprocess.TimeoutExpired:
+        variables = preloading | {"SWTPM_TIMING_PROBE": "1"}
+        command = [swtpm, "--version"]
+        result = processes.run(command, env=variables, user=user, timeout_s=_PROBE_SECONDS)
+    except processes.CannotRunError as error:
+        raise InputError(f"{error}; is swtpm installed?") from None
+    except processes.TimedOutError:
         raise NotLoadedError(f"the plugin did not load into {swtpm}: it did not answer") from None
     if "is not swtpm" in result.stderr:
         raise InputError(f"{swtpm} does not load libtpms; give the swtpm program itself after --")

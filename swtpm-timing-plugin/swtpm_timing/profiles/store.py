@@ -12,10 +12,7 @@ from swtpm_timing.errors import InputError, suggestion
 from swtpm_timing.profiles import pro_format, toml_format
 from swtpm_timing.profiles.model import Profile
 
-SHIPPED = paths.DATA / "profiles"
-ADMINISTRATORS = Path("/etc/swtpm-timing/profiles")
-TEMPORARY = Path("/run/swtpm-timing/profiles")
-"""Exists only inside a lab, while one of its VMs runs under a profile that was given as a file."""
+TEMPORARY, ADMINISTRATORS, SHIPPED = paths.PROFILE_FOLDERS
 
 MAX_EXTENDS = 16
 

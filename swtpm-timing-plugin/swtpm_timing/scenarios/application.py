@@ -16,9 +16,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from swtpm_timing._support.messages import Progress, printable
+from swtpm_timing._support.messages import Progress, printable, tail
 from swtpm_timing.errors import Error
-from swtpm_timing.guests import foreign, images, steps
+from swtpm_timing.guests import foreign, images
 from swtpm_timing.guests.guest import Guest
 from swtpm_timing.scenarios.definition import Scenario, Value
 from swtpm_timing.scenarios.run import Run
@@ -106,7 +106,7 @@ class Application(Scenario):
                 os.write(process.stdin.fileno(), b"\n")
                 kind, _space, name = next(lines).partition(" ")
                 if kind == "exit" and name != "0":
-                    log = steps.tail(run.guest.run("tail -c 8192 /run/tpm-phase/log"))
+                    log = tail(run.guest.run("tail -c 8192 /run/tpm-phase/log"))
                     raise Error(f"`{self.command}` ended with status {name}\n{log}".strip())
             if kind == "exit":
                 return
@@ -122,7 +122,7 @@ class Application(Scenario):
             while selector.select(deadline - time.monotonic()):
                 part = os.read(process.stdout.fileno(), MAX_MARK_BYTES)
                 if not part:
-                    cause = steps.tail(process.stderr.read(8192).decode(errors="replace"))
+                    cause = tail(process.stderr.read(8192).decode(errors="replace"))
                     raise Error(f"the guest was lost during `{self.command}`\n{cause}".strip())
                 line += part
                 if len(line) > MAX_MARK_BYTES:

@@ -24,9 +24,8 @@ from typing import Any
 import ansible_runner
 import msgspec
 
-from swtpm_timing._support.messages import Progress
+from swtpm_timing._support.messages import Progress, tail
 from swtpm_timing.errors import Error, InputError
-from swtpm_timing.guests.steps import tail
 from swtpm_timing.studies import store
 from swtpm_timing.studies.definition import Study
 from swtpm_timing.studies.execution import Schedule

@@ -17,6 +17,7 @@ from swtpm_timing.errors import Error
 from swtpm_timing.faults import Fault
 from swtpm_timing.options import Options
 from swtpm_timing.plugin import compiler, extension_files, preloading
+from swtpm_timing.plugin.swtpm_arguments import runs_as
 from swtpm_timing.profiles import Profile
 from swtpm_timing.tpm.connection import SocketConnection
 
@@ -87,7 +88,8 @@ def started(
             trace_file = folder / "trace.jsonl" if trace else None
             manifest = folder / "extensions" if extensions else None
             if manifest:
-                manifest.write_text(extension_files.manifest(extensions, tpm_version))
+                user = runs_as(arguments)
+                manifest.write_text(extension_files.manifest(extensions, tpm_version, user))
             environment = preloading.environment(folder / "table", trace_file, manifest)
         program = [past_wrapper("swtpm")]
         yield stack.enter_context(serving(program, tpm_version, folder, environment, arguments))

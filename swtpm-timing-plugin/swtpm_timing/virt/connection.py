@@ -12,6 +12,8 @@ import libvirt
 from swtpm_timing.errors import Error, InputError, suggestion
 from swtpm_timing.virt import layout
 
+_OLDEST_LIBVIRT = 9_000_000
+
 
 @contextlib.contextmanager
 def connect(uri: str | None) -> Iterator[libvirt.virConnect]:
@@ -56,3 +58,21 @@ def root_of(connection: libvirt.virConnect) -> Path | None:
     socket = os.path.realpath(parse_qs(uri.query).get("socket", ["/"])[0])
     lab, found, _ = socket.rpartition(str(layout.SOCKET))
     return Path(lab) if found and lab else Path("/")
+
+
+def set_metadata(
+    domain: libvirt.virDomain, namespace: str, prefix: str, xml: str | None, *, live: bool = False
+) -> None:
+    """Set or remove the element of a namespace, in the definition or else in the running XML."""
+    scope = libvirt.VIR_DOMAIN_AFFECT_LIVE if live else libvirt.VIR_DOMAIN_AFFECT_CONFIG
+    domain.setMetadata(libvirt.VIR_DOMAIN_METADATA_ELEMENT, xml, prefix, namespace, scope)
+
+
+def require_version(version: int) -> None:
+    """Refuse a libvirt that checks whether a VM's swtpm is the very program that it started."""
+    if version < _OLDEST_LIBVIRT:
+        raise Error(
+            f"this is libvirt {version // 10**6}.{version // 1000 % 1000}, and timed VMs need 9.0"
+            " or later: under an older one, the wrapper would keep every VM with a TPM from"
+            " starting. `swtpm-timing run` needs no libvirt"
+        )

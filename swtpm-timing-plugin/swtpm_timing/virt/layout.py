@@ -2,13 +2,15 @@
 
 import pwd
 import re
-from dataclasses import dataclass
 from pathlib import Path
+
+DAEMONS = ("virtqemud", "libvirtd")  # a host runs its VMs under one of these
 
 HOOK = Path("/etc/libvirt/hooks/qemu.d/swtpm-timing")
 # Ahead of the stock swtpm on the PATH of the system's libvirtd, and of each user's.
 WRAPPER = Path("/usr/local/bin/swtpm")
-WRAPPER_UNUSED = "libvirtd started swtpm without the wrapper"
+# Where each is written before it is renamed. libvirt would run any file in the hook's own folder.
+DRAFTS = {HOOK: HOOK.parents[1] / ".swtpm-timing.new", WRAPPER: WRAPPER.with_name(".swtpm.new")}
 LIBRARY = Path("/usr/local/lib/swtpm-timing/libswtpm-timing.so")
 SELINUX_MODULE = LIBRARY.with_name("swtpm_timing.cil")
 RUN = Path("/run/swtpm-timing")
@@ -19,16 +21,40 @@ SESSION_RUN = Path(".cache/swtpm-timing/run")
 SESSION_TRACES = Path(".local/state/swtpm-timing")
 
 SOCKET = Path("/run/libvirt/libvirt-sock")
+STATUS_FOLDER = Path("/run/libvirt/qemu")
 QEMU_CONF = Path("/etc/libvirt/qemu.conf")
 CERTIFICATE_AUTHORITY = Path("/var/lib/swtpm-localca")
 
+WRAPPER_UNUSED = "libvirtd started swtpm without the wrapper"
+REINSTALL = "run `swtpm-timing libvirt install`"
 
-@dataclass(frozen=True)
+
 class VmFiles:
-    """One VM's files. The hook makes them, and the wrapper knows them by the same names."""
+    """One VM's files. The hook makes them, and the programs in `libvirt/` use the same names."""
 
-    folder: Path  # Exists while the VM runs with a profile.
-    trace: Path
+    def __init__(self, folder: Path, trace: Path) -> None:
+        self.folder = folder  # Exists while the VM runs with a profile.
+        self.trace = trace
+
+        # Written by the hook.
+        self.table = folder / "table"  # the compiled settings; the wrapper preloads if it exists
+        self.extensions = folder / "extensions"  # their manifest, if the VM has any
+        self.source = folder / "source"  # the path of the TPM's state, if the XML chooses it
+        self.traced = folder / "traced"  # exists if the plugin is to write the trace
+        self.crb = folder / "crb"  # exists if the TPM's interface is CRB
+
+        # Written by the wrapper and the plugin. Each is empty until then.
+        self.pid = folder / "pid"
+        self.status = folder / "status"
+        self.recent = folder / "recent"  # the latest commands, for `top`
+
+        # Written by the save watcher.
+        self.watcher = folder / "watcher"  # its process id
+        self.saving = folder / "saving"  # a FIFO that holds a byte during a save or a migration
+
+        # Written by `attach --live`.
+        self.lock = folder / "lock"
+        self.next_table = folder / "table.next"
 
     @classmethod
     def system(cls, uuid: str, root: Path = Path("/")) -> "VmFiles":
@@ -37,51 +63,6 @@ class VmFiles:
     @classmethod
     def session(cls, uuid: str) -> "VmFiles":
         return cls(Path.home() / SESSION_RUN / uuid, Path.home() / SESSION_TRACES / f"{uuid}.jsonl")
-
-    @property
-    def table(self) -> Path:
-        """What the plugin reads. The wrapper preloads the plugin if this exists."""
-        return self.folder / "table"
-
-    @property
-    def extensions(self) -> Path:
-        """The manifest of the VM's extensions, if it has any."""
-        return self.folder / "extensions"
-
-    @property
-    def source(self) -> Path:
-        """The path of the TPM's state, on one line, if the XML chooses it."""
-        return self.folder / "source"
-
-    @property
-    def traced(self) -> Path:
-        """Exists if the plugin is to write the trace."""
-        return self.folder / "traced"
-
-    @property
-    def pid(self) -> Path:
-        """Empty until the wrapper has run."""
-        return self.folder / "pid"
-
-    @property
-    def status(self) -> Path:
-        """Empty until the plugin has taken hold."""
-        return self.folder / "status"
-
-    @property
-    def saving(self) -> Path:
-        """A FIFO that holds a byte while libvirt saves or migrates the VM."""
-        return self.folder / "saving"
-
-    @property
-    def crb(self) -> Path:
-        """Exists if the TPM's interface is CRB, which loses a reply that comes during a save."""
-        return self.folder / "crb"
-
-    @property
-    def recent(self) -> Path:
-        """The latest commands, for `top`."""
-        return self.folder / "recent"
 
 
 def swtpm_account(root: Path = Path("/")) -> pwd.struct_passwd:
@@ -101,10 +82,9 @@ def under(root: Path, path: Path) -> Path:
     return root / path.relative_to("/")
 
 
-def make_folder(folder: Path) -> list[Path]:
-    """Create a folder and its parents, open to all whatever the umask. Return those created."""
-    missing = [path for path in (*reversed(folder.parents), folder) if not path.exists()]
-    for path in missing:
-        path.mkdir(exist_ok=True)
-        path.chmod(0o755)
-    return missing
+def make_folder(folder: Path) -> None:
+    """Create a folder and its parents, open to all whatever the umask."""
+    for path in (*reversed(folder.parents), folder):
+        if not path.exists():
+            path.mkdir(exist_ok=True)
+            path.chmod(0o755)

@@ -1,8 +1,12 @@
 """What a VM asks for, beside what its TPM is really doing."""
 
 import contextlib
+import time
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import Element
 
 import libvirt
 
@@ -10,9 +14,17 @@ from swtpm_timing.errors import InputError
 from swtpm_timing.plugin import compiler
 from swtpm_timing.plugin.counters import Counters, read
 from swtpm_timing.virt import connection
-from swtpm_timing.virt.domain import metadata, tables
+from swtpm_timing.virt.domain import metadata, namespaces, tables
 from swtpm_timing.virt.domain.metadata import Settings
-from swtpm_timing.virt.layout import VmFiles
+from swtpm_timing.virt.layout import REINSTALL, VmFiles
+
+_RESTART = "shut the VM down and start it again"
+_TRACE_ENDS = {
+    "limit": "at its limit: raise trace_mib",
+    "error": "because it could not be written: make room on its disk",
+}
+_KEYS = {"profile", "digest", "options", "faults"}
+_CHANGE_S = 10  # how long `status` waits for a live change that is under way
 
 
 @dataclass(frozen=True)
@@ -25,7 +37,7 @@ class Status:
     configured: Settings | None  # What the next start will use.
     counters: Counters | None  # The plugin's own report, if it is live.
     trace: Path | None  # Of this run or, once the VM has stopped, of its last traced one.
-    problem: str | None  # Why the VM would not start, or runs without the profile it asks for.
+    problem: str | None  # Why the VM would not start, or does not run as it asks to.
     pending: bool  # `attach --live` has left settings that the next command will take up.
 
     @property
@@ -45,21 +57,27 @@ def of(domain: libvirt.virDomain) -> Status:
     running = bool(domain.isActive())
     counters = _counters(files, root, uuid) if running else None
 
-    configured = problem = None
-    pending = False
+    configured, pending = None, False
+    problems: list[str] = []
+    if counters:
+        problems += _failures(files, root, uuid, counters)
+    elif running and read(files.status):
+        problems.append(f"its swtpm has died, so it has no TPM: {_RESTART}")
+    elif running and _asks_while_running(domain):
+        problems.append(
+            f"it asks for a profile, but its TPM is not timed: {REINSTALL}, then {_RESTART}"
+        )
     try:
         definition = connection.definition(domain)
         if configured := metadata.parse(definition):
             tables.compile_for(definition, configured)
-        if counters:
-            pending = _awaits_command(domain, files, counters)
     except InputError as error:
-        problem = str(error)
-    if running and not counters and _asks_while_running(domain):
-        problem = (
-            "it asks for a profile, but its TPM is not timed: "
-            "run `swtpm-timing libvirt install`, then shut the VM down and start it"
-        )
+        problems.append(str(error))
+    try:
+        pending = bool(counters and _awaits_command(domain, files, counters))
+    except InputError as error:
+        problems.append(str(error))
+    problem = "; ".join(problems) or None
 
     traced = files.trace.exists() and (files.traced.exists() or not running)
     trace = files.trace if traced else None
@@ -73,35 +91,83 @@ def _root_of(domain: libvirt.virDomain) -> Path:
     return root
 
 
+def _failures(files: VmFiles, root: Path, uuid: str, counters: Counters) -> Iterator[str]:
+    """Name whatever the timed VM needs and has lost."""
+    if counters.trace_ended or counters.lost:
+        cause = _TRACE_ENDS.get(counters.trace_ended or "", "early: make room or raise trace_mib")
+        lacking = f"its trace lacks the last {counters.lost} commands"
+        yield f"{lacking}, and has ended {cause}, then {_RESTART}"
+    elif files.traced.exists() and not files.trace.exists():
+        yield f"its trace has been removed, so it has ended: {_RESTART}"
+    if counters.runner_pid and b"extension.runner" not in _command_line(root, counters.runner_pid):
+        yield f"the process that runs its extensions has ended, so their commands fail: {_RESTART}"
+    if not _is_watched(files, root, uuid):
+        yield f"its save watcher has ended, so a save may be slow or refused: {_RESTART}"
+
+
+def _is_watched(files: VmFiles, root: Path, uuid: str) -> bool:
+    if files.watcher.exists():
+        return uuid.encode() in _command_line(root, files.watcher.read_text().strip())
+    # A VM that started under release 0.1.0 has a Python process for this job.
+    lines = (_command_line(root, process.name) for process in (root / "proc").glob("[0-9]*"))
+    return any(b"/companion.py\0" in line and uuid.encode() in line for line in lines)
+
+
 def _awaits_command(domain: libvirt.virDomain, files: VmFiles, counters: Counters) -> bool:
     """Return whether the plugin is yet to take up the running XML. Raise if it never will."""
-    settings = metadata.parse(connection.definition(domain, as_running=True))
-    asked = settings and {
+    deadline = time.monotonic() + _CHANGE_S
+    while True:
+        in_force = _header(files)
+        asked = _asked(connection.definition(domain, as_running=True))
+        if asked and asked.items() <= (in_force or asdict(counters)).items():
+            return not all(
+                getattr(counters, key) == in_force[key] for key in in_force.keys() & _KEYS
+            )
+        is_changing = files.next_table.exists() or _header(files) != in_force
+        if not is_changing or time.monotonic() > deadline:
+            raise InputError(
+                "its running XML is not what its TPM runs with, as after `virsh metadata --live`,"
+                " which runs no hook: use `swtpm-timing attach --live`"
+            )
+        time.sleep(0.05)
+
+
+def _header(files: VmFiles) -> dict[str, Any]:
+    """The plugin ignores compiled settings that are gone or damaged."""
+    try:
+        return compiler.header_of(files.table.read_text("utf-8"))
+    except (OSError, ValueError):
+        return {}
+
+
+def _asked(running: Element) -> dict[str, Any] | None:
+    if not (settings := metadata.parse(running)):
+        return None
+    return {
         "profile": settings.profile,
         "options": asdict(settings.options),
         "faults": list(map(str, settings.faults)),
     }
-    if asked and asked.items() <= asdict(counters).items():
-        return False
-    with contextlib.suppress(OSError, ValueError):
-        if asked and asked.items() <= compiler.header_of(files.table.read_text("utf-8")).items():
-            return True
-    raise InputError(
-        "its running XML is not what its TPM runs with, as after `virsh metadata --live`, which"
-        " runs no hook: use `swtpm-timing attach --live`"
-    )
 
 
 def _asks_while_running(domain: libvirt.virDomain) -> bool:
-    return bool(metadata.candidates(connection.definition(domain, as_running=True)))
+    return bool(namespaces.our_elements(connection.definition(domain, as_running=True)))
 
 
 def _counters(files: VmFiles, root: Path, uuid: str) -> Counters | None:
     """Return the plugin's report, if the swtpm that wrote it still runs."""
-    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+    with contextlib.suppress(FileNotFoundError):
         report = read(files.status)
         # swtpm's command line holds the place of its state, which libvirt names after the VM.
         state = files.source.read_bytes().rstrip(b"\n") if files.source.exists() else uuid.encode()
-        if report and state in (root / f"proc/{report.pid}/cmdline").read_bytes():
+        if report and state in _command_line(root, report.pid):
             return report
     return None
+
+
+def _command_line(root: Path, pid: int | str) -> bytes:
+    """Return nothing for a process that has ended."""
+    try:
+        return (root / f"proc/{pid}/cmdline").read_bytes()
+    except (FileNotFoundError, ProcessLookupError):
+        return b""

@@ -9,8 +9,10 @@ from fixtures.virsh import run
 from swtpm_timing._support import paths
 from swtpm_timing.errors import InputError
 from swtpm_timing.options import MAX_SCALE, MAX_SEED, MODES, VARIANCES, Options
-from swtpm_timing.virt.domain import metadata
+from swtpm_timing.virt import layout
+from swtpm_timing.virt.domain import digest_note, metadata
 from swtpm_timing.virt.domain.metadata import Settings
+from swtpm_timing.virt.host import installation
 
 NS = 'xmlns:tpm="urn:swtpm-timing:1"'
 
@@ -71,8 +73,43 @@ def test_trace_is_a_switch(yes, no):
     assert parse(f'<tpm:timing {NS} profile="a" trace="{no}"/>').trace is False
 
 
-def test_other_programs_metadata_is_not_ours():
-    assert parse('<x:timing xmlns:x="urn:x" profile="a">urn:swtpm-timing:1</x:timing>') is None
+def reaches_python(tmp_path, xml):
+    """Return whether the hook's own script takes this for ours."""
+    installation.place(tmp_path, python=tmp_path / "gone")
+    return run(layout.under(tmp_path, layout.HOOK), "vm", "start", input=xml).returncode != 0
+
+
+@pytest.mark.parametrize(
+    "namespace",
+    [
+        "urn:x",
+        "https://example.org/xmlns/vtpm-timestamps/1",
+        "urn:example:tmp:time-to-live",
+        "urn:vtpm-timing:1",
+        "urn:swtpm-tuning:1",
+        "urn:swtpm-timing:dashboard:1",
+        "https://example.org/swtpm-timing/1",
+        digest_note.NAMESPACE,
+    ],
+)
+def test_other_programs_metadata_is_not_ours(tmp_path, namespace):
+    xml = f'<x:timing xmlns:x="{namespace}" profile="a">urn:swtpm-timing:1</x:timing>'
+    assert parse(xml) is None
+    assert not reaches_python(tmp_path, xml)
+
+
+@pytest.mark.parametrize(
+    "namespace",
+    [
+        *("urn:swtpm-timing:12", "urn:swtpm-timing", "swtpm-timing:1", "urn:swtpm-timing:1.0"),
+        *("urn:swtpm:timing:1", "urn:swtpmtiming:1", "urn:swtpm-timming:1", "URN:swptm-timing:v1"),
+    ],
+)
+def test_a_misspelt_or_newer_namespace_is_ours_and_refused(tmp_path, namespace):
+    xml = f'<x:timing xmlns:x="{namespace}" profile="a"/>'
+    with pytest.raises(InputError, match="reads only 'urn:swtpm-timing:1'"):
+        parse(xml)
+    assert reaches_python(tmp_path, xml)
 
 
 @pytest.mark.parametrize(("xml", "cause"), REFUSED)

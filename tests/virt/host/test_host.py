@@ -14,7 +14,7 @@ import msgspec
 import pytest
 
 from fixtures.virsh import defined, eventually, run, succeed, swtpm_timing, timing, virsh
-from swtpm_timing._support import paths
+from swtpm_timing._support import paths, stock
 from swtpm_timing._support.stock import SYSTEM_PATH
 from swtpm_timing.virt import layout
 from swtpm_timing.virt.domain import digest_note
@@ -35,8 +35,16 @@ case $* in
 esac
 """
 
+PRELUDE = """
+import libvirt, os, signal
+from pathlib import Path
+from swtpm_timing.__main__ import main
+from swtpm_timing._support import paths
+from swtpm_timing.virt import layout
+"""
 
-@pytest.fixture(scope="module")
+
+@pytest.fixture
 def host():
     """A lab without its installation, whose libvirtd has already found the stock swtpm."""
     with temporary_lab() as lab:
@@ -44,14 +52,24 @@ def host():
         succeed(run(*lab.inside("umount", *mounts)))
         succeed(run(*lab.inside("rm", "-d", *mounts)))
         installation.remove(lab.root)
+        # An installation changes the time of this file for a moment, and other labs would notice.
+        copy = shutil.copy(stock.swtpm(), lab.root / "run/libvirt")
+        succeed(run(*lab.inside("mount", "--bind", copy, stock.swtpm())))
         lab.restart_libvirtd()
+        starts_untimed(lab)
         yield lab
+
+
+def starts_untimed(host):
+    with defined(host) as bystander:
+        succeed(virsh(host, "start", bystander, "--paused"))
 
 
 def listing(host):
     places = ("/etc/libvirt/hooks", "/usr/local/bin", "/usr/local/lib", "/run", "/var/log")
     more = ("/var/lib/swtpm-localca", "/var/lib/libvirt/swtpm", "/var/log/libvirt/qemu")
-    return sorted(run(*host.inside("find", *places, *more, "-maxdepth", "1")).stdout.split())
+    names = run(*host.inside("find", *places, *more, "-maxdepth", "1")).stdout.split()
+    return sorted(names), run(*host.inside("stat", "--format=%y", stock.swtpm())).stdout
 
 
 @pytest.fixture
@@ -61,40 +79,98 @@ def environment(tmp_path):
     return {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
 
 
-def test_install_and_uninstall(host, environment):
-    def libvirt(*arguments):
-        command = host.inside(*swtpm_timing("libvirt", *arguments))
-        return run(*command, env=environment, umask=0o077)
+@pytest.fixture
+def libvirt(host, environment):
+    """Runs `swtpm-timing libvirt ...` on the host, after some Python that meddles with it."""
 
-    def refusal(*arguments):
-        done = libvirt(*arguments)
-        assert (done.returncode, done.stdout) == (1, "")
-        return done.stderr
+    def command(*arguments, meddling=""):
+        program = f"{PRELUDE}\n{meddling}\nmain()"
+        line = host.inside(sys.executable, "-c", program, "libvirt", *arguments)
+        return run(*line, env=environment, umask=0o077)
 
-    succeed(run(*host.inside("mkdir", "/run/systemd")))
+    return command
+
+
+def refusal(done):
+    assert (done.returncode, done.stdout) == (1, "")
+    return done.stderr
+
+
+def test_install_beside_a_running_vm_and_uninstall(host, libvirt):
+    before, daemon = listing(host), (host.root / "run/libvirt/libvirtd.pid").read_text()
     with defined(host) as bystander:
         succeed(virsh(host, "start", bystander, "--paused"))
-    before = listing(host)
-
-    assert "ignores the hook: restart libvirtd" in refusal("install")
-    # A reload makes libvirtd look for hooks again, but not for swtpm.
-    succeed(run(*host.inside("sh", "-c", 'kill -HUP "$(cat /run/libvirt/libvirtd.pid)"')))
-    succeed(run(*host.inside("mkdir", "/run/systemd/system")))
-    with defined(host) as bystander:
-        succeed(virsh(host, "start", bystander, "--paused"))
-        assert "ignores the wrapper: run `systemctl restart libvirtd.service`" in refusal("install")
-    assert "Installed" in succeed(libvirt("install"))
+        assert "Installed" in succeed(libvirt("install"))
+        assert succeed(virsh(host, "domstate", bystander)).strip() == "paused"
+    assert (host.root / "run/libvirt/libvirtd.pid").read_text() == daemon
+    assert "Already installed" in succeed(libvirt("install"))
 
     with defined(host, timing('profile="infineon-1.2"'), name="timed") as vm:
         succeed(virsh(host, "start", vm, "--paused"))
         shown = succeed(run(*host.inside(*swtpm_timing("status", "-c", "qemu:///system", vm))))
         assert shown.count("infineon-1.2") == 2
-        assert "without it: timed" in refusal("uninstall")
+        assert "without it: timed" in refusal(libvirt("uninstall"))
 
     assert "Uninstalled" in succeed(libvirt("uninstall"))
+    starts_untimed(host)
+    assert listing(host) == before
+
+
+def test_with_a_read_only_swtpm_libvirtd_is_restarted_if_no_vm_runs(host, libvirt):
+    succeed(run(*host.inside("mount", "-o", "remount,bind,ro", stock.swtpm())))
+    succeed(run(*host.inside("mkdir", "-p", "/run/systemd/system")))
+    before = listing(host)
     with defined(host) as bystander:
         succeed(virsh(host, "start", bystander, "--paused"))
+        assert "run this again when no VM runs" in refusal(libvirt("install"))
     assert listing(host) == before
+    assert "Installed" in succeed(libvirt("install"))
+
+
+BROKEN_WRAPPER = """
+paths.WRAPPER = Path("/run/libvirt/broken")
+paths.WRAPPER.write_text("#!/bin/sh\\n# Installed by swtpm-timing\\nexit 1\\n")
+"""
+KILLED_WHILE_A_TEST_VM_RUNS = """
+from swtpm_timing.virt import status
+status.of = lambda domain: os.kill(os.getpid(), signal.{})
+"""
+FULL_DISK = """
+from swtpm_timing._support import outfile
+real, pid = outfile.write, os.getpid()
+def write(path, *rest):
+    if path == layout.DRAFTS[layout.HOOK] and os.getpid() == pid:
+        raise OSError(28, "No space left on device")
+    real(path, *rest)
+outfile.write = write
+"""
+
+
+def test_an_install_that_fails_or_is_killed_leaves_nothing(host, libvirt):
+    before = listing(host)
+    for meddling, cause in [
+        (BROKEN_WRAPPER, "test VM did not start"),
+        (FULL_DISK, "No space left on device"),
+        ("libvirt.virConnect.getLibVersion = lambda self: 8_000_000", "this is libvirt 8.0"),
+        (KILLED_WHILE_A_TEST_VM_RUNS.format("SIGINT"), ""),
+        (KILLED_WHILE_A_TEST_VM_RUNS.format("SIGKILL"), ""),
+    ]:
+        done = libvirt("install", meddling=meddling)
+        assert done.returncode, meddling
+        assert cause in done.stderr
+        assert "Traceback" not in done.stderr
+        assert listing(host) == before, meddling
+        starts_untimed(host)
+
+
+def test_a_refresh_that_fails_puts_the_older_release_back(host, libvirt):
+    succeed(libvirt("install"))
+    before = listing(host)
+    assert "The host is as it was" in refusal(libvirt("refresh", meddling=BROKEN_WRAPPER))
+    assert listing(host) == before
+    assert "Already up to date" in succeed(libvirt("refresh"))
+    with defined(host, timing('profile="instant"')) as vm:
+        succeed(virsh(host, "start", vm, "--paused"))
 
 
 SELINUX_TOOL = """#!/bin/sh
@@ -115,18 +191,23 @@ def test_install_labels_where_selinux_is_present(host, environment, tmp_path):
     command = ("unshare", "--mount", "sh", "-ec", script, "sh", *swtpm_timing("libvirt"))
     succeed(run(*host.inside("mkdir", "-p", "/run/systemd/system")))
     succeed(run(*host.inside(*command), env=environment))
-    load, relabel, *_, unload, _ = (tmp_path / "calls").read_text().splitlines()
+    calls = (tmp_path / "calls").read_text().splitlines()
+    load, relabel, *drafts, unload, _ = calls
     assert load == f"semodule --install {layout.SELINUX_MODULE}"
     assert {"restorecon", str(layout.WRAPPER), str(layout.LIBRARY.parent)} <= set(relabel.split())
+    assert {call.split()[-1] for call in drafts} == set(map(str, layout.DRAFTS.values()))
     assert unload == "semodule --remove swtpm_timing"
 
 
-def wheel_of_the_installed_package(folder):
+def wheel_of_the_installed_package(folder, wrapper=None):
+    folder.mkdir(exist_ok=True)
     package = metadata.distribution("swtpm-timing")
     wheel = folder / f"swtpm_timing-{package.version}-py3-none-any.whl"
     with zipfile.ZipFile(wheel, "w") as archive:
         for file in package.files:
-            if file.parts[0] != ".." and file.suffix != ".pyc" and file.name != "direct_url.json":
+            if wrapper and file.name == paths.WRAPPER.name:
+                archive.writestr(str(file), wrapper)
+            elif file.parts[0] != ".." and file.suffix != ".pyc" and file.name != "direct_url.json":
                 archive.write(file.locate(), file)
     return wheel
 
@@ -154,13 +235,25 @@ def test_the_role_sets_up_a_host_once_and_clears_it(host, environment, tmp_path)
         "swtpm_timing_host_profiles": [str(tmp_path / "own.toml")],
     }
 
+    def play(more):
+        code = "from swtpm_timing.guests.playbooks import *; print(play([FOLDER / 'host.yml'], {}))"
+        return run(
+            *host.inside(sys.executable, "-c", code.format(variables | more)), env=environment
+        )
+
     def changes(state):
-        play = "from swtpm_timing.guests.playbooks import *; print(play([FOLDER / 'host.yml'], {}))"
-        program = play.format(variables | {"swtpm_timing_host_state": state})
-        return int(succeed(run(*host.inside(sys.executable, "-c", program), env=environment)))
+        return int(succeed(play({"swtpm_timing_host_state": state})))
+
+    def fails_with_a_broken_package():
+        broken = wheel_of_the_installed_package(tmp_path / "broken", wrapper=b"not a program")
+        done = play({"swtpm_timing_host_archive": str(broken)})
+        assert "test VM did not start" in done.stderr
 
     before = listing(host)
     assert changes("present")
+    installed = listing(host), sorted(folder.iterdir())
+    fails_with_a_broken_package()
+    assert (listing(host), sorted(folder.iterdir())) == installed
     assert changes("present") == 0
     assert str(folder) in layout.under(host.root, layout.HOOK).read_text()
     with defined(host, timing('profile="own"')) as vm:
@@ -185,6 +278,8 @@ def test_session_mode(host):
         packages = sysconfig.get_path("purelib", "venv", {"base": home / "venv"})
         for package in (paths.PACKAGE, Path(msgspec.__file__).parent):
             shutil.copytree(package, Path(packages) / package.name)
+        for module in Path(sysconfig.get_path("platlib")).glob("libvirt*.[ps][yo]"):
+            shutil.copy(module, packages)
         (home / "vm.xml").write_text(SESSION_VM)
         succeed(run("chown", "-hR", "nobody", home))
         place = "from swtpm_timing.virt.host.installation import *; place(Path('/'))"

@@ -8,11 +8,11 @@ import pytest
 from fixtures.virsh import run, succeed, swtpm_timing
 from swtpm_timing import profiles
 from swtpm_timing._support import paths
-from swtpm_timing._support.stock import SYSTEM_PATH
+from swtpm_timing._support.stock import SYSTEM_PATH, system_tool
 from swtpm_timing.errors import Error
 from swtpm_timing.tpm.swtpm import started
 from swtpm_timing.virt import layout
-from swtpm_timing.virt.host import installation
+from swtpm_timing.virt.host import apparmor, installation
 
 LIBVIRTD_PROFILE = """\
 #include <tunables/global>
@@ -35,9 +35,11 @@ def contents(root):
 @pytest.fixture
 def confined(tmp_path):
     """A tree with the outline of libvirt's AppArmor rules, and one rule of the administrator's."""
-    rules = layout.under(tmp_path, installation.APPARMOR)
+    rules = layout.under(tmp_path, apparmor.FOLDER)
     shutil.copytree(Path("/etc/apparmor.d/tunables"), rules / "tunables")
-    (rules / "abstractions").mkdir()
+    shutil.copytree(Path("/etc/apparmor.d/abi"), rules / "abi")
+    shutil.copytree(Path("/etc/apparmor.d/abstractions"), rules / "abstractions")
+    shutil.copy(Path(__file__).parents[1] / "confined/usr.bin.swtpm", rules)
     (rules / "local").mkdir()
     (rules / "usr.sbin.libvirtd").write_text(LIBVIRTD_PROFILE)
     (rules / "usr.sbin.virtqemud").write_text(LIBVIRTD_PROFILE.replace("libvirtd", "virtqemud"))
@@ -62,13 +64,37 @@ def test_placing_twice_and_removing_restores_the_tree(confined):
 @pytest.mark.parametrize("daemon", ["libvirtd", "virtqemud"])
 def test_apparmor_accepts_the_rules(confined, daemon):
     installation.place(confined)
-    rules = layout.under(confined, installation.APPARMOR)
-    parser = shutil.which("apparmor_parser", path=SYSTEM_PATH)
+    rules = layout.under(confined, apparmor.FOLDER)
+    parser = system_tool("apparmor_parser")
     check = [parser, "--skip-kernel-load", "--skip-cache", "--base", rules]
     succeed(run(*check, rules / f"usr.sbin.{daemon}"))
     expanded = succeed(run(*check, "--preprocess", rules / f"usr.sbin.{daemon}"))
     assert f'"{layout.WRAPPER}" PUx,' in expanded
     assert f'"{layout.LIBRARY}" mr,' in expanded
+
+
+@pytest.mark.parametrize("profile", ["usr.bin.swtpm", "swtpm-timing"])
+def test_apparmor_accepts_the_rules_for_swtpm_and_our_own_profiles(confined, profile):
+    installation.place(confined)
+    rules = layout.under(confined, apparmor.FOLDER)
+    check = [system_tool("apparmor_parser"), "--skip-kernel-load", "--skip-cache", "--base", rules]
+    succeed(run(*check, rules / profile))
+    assert "swtpm-timing-extensions" in succeed(run(*check, "--preprocess", rules / profile))
+
+
+def test_the_rules_move_to_where_a_newer_libvirt_reads_them(confined):
+    rules = layout.under(confined, apparmor.FOLDER)
+    installation.place(confined)
+    (rules / "abstractions/libvirt-qemu").write_text(
+        "include if exists <abstractions/libvirt-qemu.d>\n"
+    )
+    drop_in = apparmor.FOLDER / "abstractions/libvirt-qemu.d/swtpm-timing"
+    assert apparmor.files_without_rules(confined) == [drop_in]
+    installation.place(confined)
+    assert str(layout.WRAPPER) in layout.under(confined, drop_in).read_text()
+    assert not (rules / "local/abstractions").exists()
+    installation.remove(confined)
+    assert not layout.under(confined, drop_in.parent).exists()
 
 
 def test_someone_elses_swtpm_is_neither_replaced_nor_removed(tmp_path):

@@ -10,8 +10,10 @@ from swtpm_timing.errors import InputError
 from swtpm_timing.faults import Fault
 from swtpm_timing.options import Options
 from swtpm_timing.virt import attachment
-from swtpm_timing.virt.connection import connect, find_domain
+from swtpm_timing.virt.connection import connect, definition, find_domain
+from swtpm_timing.virt.domain import metadata
 from swtpm_timing.virt.domain.metadata import Settings
+from swtpm_timing.virt.live import change
 
 
 @click.command()
@@ -51,26 +53,28 @@ def command(
 
     With --profile, what you leave out returns to its default. Without it, that stays as it is.
     """
+
+    def amend(before: Settings | None) -> Settings:
+        if profile:
+            return Settings(profile, options, trace, faults, extensions=extensions)
+        if not before:
+            raise InputError(f"{domain.name()} has no profile yet: name one with --profile")
+        return replace(
+            before,
+            options=replace(before.options, **given_options(options)),
+            trace=trace or before.trace,
+            faults=faults or before.faults,
+            extensions=extensions or before.extensions,
+        )
+
     with connect(uri) as connection:
         domain = find_domain(connection, vm)
-        before = None if profile and not live else attachment.settings_of(domain, live=live)
-        if profile:
-            settings = Settings(profile, options, trace, faults, extensions=extensions)
-        elif before:
-            settings = replace(
-                before,
-                options=replace(before.options, **given_options(options)),
-                trace=trace or before.trace,
-                faults=faults or before.faults,
-                extensions=extensions or before.extensions,
-            )
+        if not live:
+            settings = amend(None if profile else metadata.parse(definition(domain)))
         else:
-            raise InputError(f"{domain.name()} has no profile yet: name one with --profile")
-
-        if config or not live:
-            attachment.require_persistent(domain)
-        if live:
-            settings = attachment.attach_live(domain, settings)
+            if config:
+                attachment.require_persistent(domain)
+            settings = change(domain, amend)
             click.echo(f"{domain.name()} runs with {settings.profile} from its next command on.")
         if config or not live:
             attachment.attach(domain, settings)

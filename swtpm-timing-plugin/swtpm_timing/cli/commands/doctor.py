@@ -13,9 +13,9 @@ from swtpm_timing.virt.host import doctor
 @connect_option
 @json_option
 def command(uri: str | None, as_json: bool) -> None:
-    """Check that a VM which asks for a profile gets it, and name the mend where not.
+    """Check that a VM which asks for a profile gets it, and name the fix if it does not.
 
-    Starts a small paused VM for a moment, and changes nothing else.
+    Starts small paused VMs for a moment, and changes nothing else.
     """
     with connect(uri) as connection:
         findings = list(doctor.examine(connection))

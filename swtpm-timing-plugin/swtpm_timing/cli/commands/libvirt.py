@@ -14,7 +14,7 @@ def command() -> None:
 def install() -> None:
     """Install the hook, wrapper and plugin, and prove that libvirtd uses them.
 
-    Restarts libvirtd if that is needed and no VM runs.
+    Running VMs are not disturbed. If anything fails, the host is put back as it was.
     """
     if path := host.writable_by_others():
         warn(
@@ -29,7 +29,8 @@ def install() -> None:
 def refresh() -> None:
     """Update the hook, wrapper and plugin after an upgrade.
 
-    Starts no VM and restarts nothing. A running VM keeps the plugin that it started with.
+    Tries a change with test VMs, and undoes it if they fail. Restarts nothing: a running VM keeps
+    the plugin that it started with.
     """
     outcome = "Updated" if host.refresh() else "Already up to date"
     click.echo(f"{outcome}: libvirt's hook, wrapper and plugin for timed TPMs.")

@@ -12,6 +12,7 @@ from swtpm_timing.errors import InputError
 from swtpm_timing.faults import Fault
 from swtpm_timing.options import Options
 from swtpm_timing.plugin import compiler, extension_files, preloading
+from swtpm_timing.plugin.swtpm_arguments import runs_as
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -60,7 +61,9 @@ def command(
     compiled = compiler.compile_settings(
         chip, options, faults, tpm_version=tpm_version, trace_mib=trace_mib
     )
-    manifest = _in_memory(extension_files.manifest(extensions, tpm_version)) if extensions else None
+    manifest = None
+    if extensions:
+        manifest = _in_memory(extension_files.manifest(extensions, tpm_version, runs_as(swtpm)))
     if swtpm[0] == "swtpm":
         requirements.require(requirements.TPM)
     program = past_wrapper(swtpm[0])

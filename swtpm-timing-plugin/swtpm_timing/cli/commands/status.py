@@ -22,7 +22,8 @@ _HEADERS = ("VM", "state", "next start", "live profile", "commands", "charged ms
 def command(uri: str | None, vm: str | None, as_json: bool) -> None:
     """Show what a VM, or every VM, asks for and what is live.
 
-    Exits with 1 if a VM would be refused at its next start, or runs without its profile.
+    Exits with 1 if a VM would be refused at its next start, runs without its profile, or has lost
+    its trace or a process that it needs.
     """
     with connect(uri) as connection:
         domains = connection.listAllDomains() if vm is None else [find_domain(connection, vm)]

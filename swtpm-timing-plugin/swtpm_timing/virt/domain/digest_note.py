@@ -9,7 +9,7 @@ from swtpm_timing.errors import InputError, blamed
 from swtpm_timing.plugin import compiler
 
 FORMAT = 1
-# Outside `metadata.NAMESPACES_PATTERN`: a note that was copied into a definition asks for nothing.
+# Outside `namespaces.PATTERN`: a note that was copied into a definition asks for nothing.
 _FAMILY = "urn:timed-swtpm:figures:"
 NAMESPACE = f"{_FAMILY}{FORMAT}"
 PREFIX = "figures"

@@ -1,21 +1,18 @@
 """The `<tpm:timing>` element of a domain's XML, which asks for a profile."""
 
 import dataclasses
-import re
 from dataclasses import dataclass, field
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from swtpm_timing import profiles
+from swtpm_timing._support.accounts import Account
 from swtpm_timing.errors import InputError, suggestion
 from swtpm_timing.faults import Fault
 from swtpm_timing.options import Options, typed
 from swtpm_timing.plugin import compiler, extension_files
-
-NAMESPACE = "urn:swtpm-timing:1"
-PREFIX = "tpm"
-# Namespaces that are meant for us, though perhaps mistyped or newer. The hook greps for this too.
-NAMESPACES_PATTERN = "(tpm|tmp).?tim"
+from swtpm_timing.virt.domain import namespaces
+from swtpm_timing.virt.domain.namespaces import NAMESPACE, PREFIX
 
 _TAG = f"{{{NAMESPACE}}}timing"
 _FAULT_TAG = f"{{{NAMESPACE}}}fault"
@@ -62,29 +59,23 @@ class Settings:
         return timing
 
 
-def candidates(domain: Element) -> list[Element]:
-    """Return the elements in a domain's metadata that are meant for us, valid or not."""
-    return [
-        node
-        for node in domain.iterfind("metadata//*")
-        if re.search(NAMESPACES_PATTERN, namespace_of(node), re.IGNORECASE)
-    ]
-
-
-def namespace_of(node: Element) -> str:
-    return node.tag.rpartition("}")[0].removeprefix("{")
+def without_namespace(timing: Element) -> str:
+    """Return an element as libvirt takes it, to put it into the namespace itself."""
+    for node in timing.iter():
+        node.tag = _name(node)
+    return ElementTree.tostring(timing, encoding="unicode")
 
 
 def parse(domain: Element) -> Settings | None:
     """Return what a domain asks for, or None. Whatever is not fully understood is refused."""
-    found = candidates(domain)
+    found = namespaces.our_elements(domain)
     if not found:
         return None
     timing = found[0]
     for node in found:
-        if namespace_of(node) != NAMESPACE:
+        if namespaces.of(node) != NAMESPACE:
             raise InputError(
-                f"the metadata is in the namespace {namespace_of(node)!r}, but this release reads "
+                f"the metadata is in the namespace {namespaces.of(node)!r}, but this release reads "
                 f"only {NAMESPACE!r}: correct it, or upgrade swtpm-timing"
             )
     if timing.tag != _TAG:
@@ -119,7 +110,7 @@ def profile_for(domain: Element, name: str) -> profiles.Profile:
     return profile
 
 
-def manifest_for(domain: Element, settings: Settings, user: int | None = None) -> str | None:
+def manifest_for(domain: Element, settings: Settings, user: Account | None = None) -> str | None:
     """Return the manifest of the VM's extensions, if it has any, once they load as `user`."""
     if not settings.extensions:
         return None

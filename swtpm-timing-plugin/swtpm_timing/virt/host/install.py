@@ -1,66 +1,63 @@
-"""Installs into the host's own libvirt, and proves with a VM that the running daemon took it up."""
+"""Installs into the host's own libvirt, all or nothing, and proves with VMs that it works."""
 
+import contextlib
+import fcntl
 import os
-import secrets
 import shlex
-import shutil
-import subprocess
 import sys
-import tempfile
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from xml.etree import ElementTree
 
 import libvirt
 
-from swtpm_timing._support import paths, requirements
+from swtpm_timing._support import paths, processes, requirements, undo
 from swtpm_timing._support.messages import Progress
-from swtpm_timing._support.stock import SYSTEM_PATH
 from swtpm_timing.errors import Error
-from swtpm_timing.virt import connection, diskless, layout, status
-from swtpm_timing.virt.domain import metadata
-from swtpm_timing.virt.host import installation, selinux, system
+from swtpm_timing.virt import connection, layout, selinux
+from swtpm_timing.virt.domain import namespaces
+from swtpm_timing.virt.host import apparmor, installation, noticing, probe
 
 _URI = "qemu:///system"
 _ROOT = Path("/")
 
 
 def install(progress: Progress) -> bool:
-    """Return whether anything changed, once the running libvirtd has started a timed VM."""
+    """Return whether anything changed, once libvirtd has started a timed and an untimed VM."""
     _require_root()
     requirements.require(requirements.HOST)
-    with connection.connect(_URI):
-        pass  # With no libvirtd to ask, change nothing.
-    progress(f"Installing {layout.HOOK}, {layout.WRAPPER} and {layout.LIBRARY}")
-    changed = _place()
-    progress("Starting a small paused VM, to see that libvirtd uses them")
-    if not (unused := _probe_host()):
-        return changed
-
-    restart = _restart_command()
-    if restart is None or _list_vms(libvirt.VIR_CONNECT_LIST_DOMAINS_ACTIVE):
-        how = f"run `{shlex.join(restart)}`" if restart else "restart libvirtd"
-        raise Error(
-            f"the files are in place, but the running libvirtd ignores {unused}: {how}, then run "
-            "this command again. VMs keep running through a restart; a migration, save or backup "
-            "that is under way does not"
-        )
-    progress(f"libvirtd ignores {unused} until it restarts, and runs no VM: {shlex.join(restart)}")
-    system.run(restart)
-    if unused := _probe_host():
-        raise Error(
-            f"libvirtd ignores {unused} even after a restart: see that it may read {layout.HOOK}, "
-            f"and that {layout.WRAPPER.parent} comes before the stock swtpm on its PATH"
-        )
-    return True
+    with connection.connect(_URI) as daemon:  # With no libvirtd to ask, change nothing.
+        connection.require_version(daemon.getLibVersion())
+    with _all_or_nothing() as (place, test_vm):
+        progress(f"Installing {layout.HOOK}, {layout.WRAPPER} and {layout.LIBRARY}")
+        changed = place()
+        progress("Starting two small paused VMs, one timed and one not")
+        try:
+            _prove(test_vm)
+        except probe.IgnoredError:
+            progress("Making libvirtd look for the hook and the wrapper")
+            _prove_after_noticing(test_vm, progress)
+            return True
+    return changed
 
 
 def refresh() -> bool:
-    """Bring an installation up to this release, without libvirtd. Return whether it changed."""
+    """Bring an installation up to this release. Return whether it changed.
+
+    A change is tried with VMs if libvirtd answers, which it does not while an image is built.
+    """
     _require_root()
     if not layout.HOOK.exists():
         raise Error("nothing is installed: run `swtpm-timing libvirt install`")
-    return _place()
+    connection.require_version(libvirt.getVersion())
+    with _all_or_nothing() as (place, test_vm):
+        changed = place()
+        if changed and _libvirtd_answers():
+            try:
+                _prove(test_vm)
+            except probe.IgnoredError:
+                with noticing.looking_again():
+                    _prove(test_vm)
+    return changed
 
 
 def uninstall(*, force: bool, keep_hook: bool = False) -> bool:
@@ -79,12 +76,8 @@ def uninstall(*, force: bool, keep_hook: bool = False) -> bool:
                 f"these VMs ask for a profile, and would silently run without it: "
                 f"{', '.join(sorted(timed))}. Detach and stop them first, or use --force"
             )
-    removed = installation.remove(_ROOT, keep_hook=keep_hook)
-    if removed:
-        _reload_apparmor()
-        selinux.unload()
-        selinux.relabel(layout.TRACES)
-    return removed
+    with _one_at_a_time():
+        return _apply(installation.removed(_ROOT, keep_hook=keep_hook))
 
 
 def writable_by_others() -> Path | None:
@@ -97,12 +90,90 @@ def writable_by_others() -> Path | None:
     return None
 
 
-def _place() -> bool:
-    changed = installation.place(_ROOT)
-    _reload_apparmor()
-    selinux.load(layout.SELINUX_MODULE)
-    selinux.relabel(layout.HOOK, layout.WRAPPER, layout.LIBRARY.parent, layout.RUN, layout.TRACES)
-    return changed
+@contextlib.contextmanager
+def _one_at_a_time() -> Iterator[None]:
+    lock = os.open(layout.WRAPPER.parents[1], os.O_RDONLY)  # a folder, so that no file is left
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(lock)
+
+
+@contextlib.contextmanager
+def _all_or_nothing() -> Iterator[tuple[Callable[[], bool], probe.Probe]]:
+    """Yield a function that installs, and a test VM. Unless the block succeeds, undo it all."""
+    with _one_at_a_time():
+        before, wanted = installation.present(_ROOT), installation.installed(_ROOT)
+        test_vm = probe.Probe()
+
+        def put_back() -> None:
+            _apply(before)
+            with contextlib.suppress(Error), connection.connect(_URI) as daemon:
+                test_vm.clean_up(daemon)
+            installation.apply(_ROOT, before)  # for the folders that the test VM was using
+
+        try:
+            with undo.on_failure(put_back):
+                yield lambda: _apply(wanted), test_vm
+        except (Error, OSError) as error:
+            restored = installation.present(_ROOT).files == before.files
+            outcome = "The host is as it was." if restored else "Run `swtpm-timing doctor`."
+            raise Error(f"{error}\n{outcome}") from error
+
+
+def _apply(wanted: installation.State) -> bool:
+    module_before = installation.present(_ROOT).files.get(layout.SELINUX_MODULE)
+    module = wanted.files.get(layout.SELINUX_MODULE)
+
+    def load_rules() -> None:
+        apparmor.reload()
+        if not selinux.is_enabled():
+            return
+        # Loading a policy takes many seconds, so it is done only if it is needed.
+        if module and (module != module_before or not selinux.is_loaded()):
+            selinux.load(layout.SELINUX_MODULE)
+        elif module_before and not module:
+            selinux.unload()
+        ours = (layout.HOOK, layout.WRAPPER, layout.LIBRARY.parent, layout.RUN, layout.TRACES)
+        selinux.relabel(*ours, paths.SAVE_WATCHER)
+
+    return installation.apply(_ROOT, wanted, load_rules)
+
+
+def _prove(test_vm: probe.Probe) -> None:
+    with connection.connect(_URI) as daemon:
+        test_vm.run(daemon, probe.TIMED)
+        test_vm.run(daemon, None)
+
+
+def _prove_after_noticing(test_vm: probe.Probe, progress: Progress) -> None:
+    try:
+        with noticing.looking_again():
+            _prove(test_vm)
+    except probe.IgnoredError as ignored:
+        advice = (
+            f"see that it may read {layout.HOOK}, and that {layout.WRAPPER.parent} comes before the"
+            " stock swtpm on its PATH"
+        )
+        if not (restart := noticing.restart_command()):
+            raise Error(f"{ignored}: {advice}") from None
+        if _list_vms(libvirt.VIR_CONNECT_LIST_DOMAINS_ACTIVE):
+            raise Error(
+                f"{ignored}: {advice}. If so, it needs a restart: run this again when no VM runs"
+            ) from None
+        progress(f"{ignored} until it restarts, and runs no VM: {shlex.join(restart)}")
+        processes.output(restart)
+        try:
+            _prove(test_vm)
+        except probe.IgnoredError as still:
+            raise Error(f"{still} even after a restart: {advice}") from None
+
+
+def _libvirtd_answers() -> bool:
+    with contextlib.suppress(Error), connection.connect(_URI):
+        return True
+    return False
 
 
 def _require_root() -> None:
@@ -115,58 +186,8 @@ def _list_vms(flags: int) -> dict[str, bool]:
     with connection.connect(_URI) as daemon:
         return {
             domain.name(): any(
-                metadata.candidates(connection.definition(domain, as_running=as_running))
+                namespaces.our_elements(connection.definition(domain, as_running=as_running))
                 for as_running in (False, True)
             )
             for domain in daemon.listAllDomains(flags)
         }
-
-
-def _probe_host() -> str | None:
-    with connection.connect(_URI) as daemon:
-        return probe(daemon)
-
-
-def probe(daemon: libvirt.virConnect) -> str | None:
-    """Start a timed VM, and return the part of the installation that libvirtd ignored, if any."""
-    name = f"swtpm-timing-probe-{secrets.token_hex(4)}"
-    timing = metadata.Settings("instant").element()
-    # A session keeps its state elsewhere, and swtpm_setup then makes the TPM.
-    with ExitStack() as stack:
-        root = connection.root_of(daemon) or _ROOT
-        if connection.is_session(daemon):
-            root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        xml = stack.enter_context(diskless.definition(name, "2.0", timing, root))
-        try:
-            flags = libvirt.VIR_DOMAIN_START_PAUSED | libvirt.VIR_DOMAIN_START_AUTODESTROY
-            domain = daemon.createXML(ElementTree.tostring(xml, encoding="unicode"), flags)
-        except libvirt.libvirtError as error:
-            if layout.WRAPPER_UNUSED in str(error):
-                return "the wrapper"
-            raise Error(f"the files are in place, but a timed VM did not start: {error}") from error
-        try:
-            return None if status.of(domain).live else "the hook"
-        finally:
-            domain.destroy()
-
-
-def _restart_command() -> list[str] | None:
-    if not Path("/run/systemd/system").is_dir():
-        return None
-    for unit in (f"{daemon}.service" for daemon in installation.DAEMONS):
-        if subprocess.run(["systemctl", "is-active", "--quiet", unit], check=False).returncode == 0:
-            return ["systemctl", "restart", unit]
-    return None
-
-
-def _reload_apparmor() -> None:
-    """Reload the daemon's profile. Each VM's own is compiled afresh when it starts."""
-    parser = shutil.which("apparmor_parser", path=SYSTEM_PATH)
-    loaded = Path("/sys/kernel/security/apparmor/profiles")
-    if not (parser and loaded.exists()):
-        return
-    names = {line.rpartition(" ")[0] for line in loaded.read_text().splitlines()}
-    for daemon in installation.DAEMONS:
-        profile = installation.APPARMOR / f"usr.sbin.{daemon}"
-        if profile.exists() and names & {daemon, f"/usr/sbin/{daemon}"}:
-            system.run([parser, "--replace", "--skip-read-cache", str(profile)])

@@ -1,145 +1,160 @@
-"""Puts the hook, the wrapper and the plugin into a tree, a host's or a lab's, and removes them."""
+"""The installed files, in a host's tree or a lab's: as they are, as they should be, and the change.
+
+Installing, removing and putting back after a failure are all `apply` of some `State`.
+"""
 
 import contextlib
 import json
-import os
 import re
 import shlex
 import shutil
-import sys
-from collections.abc import Callable
+import stat
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from swtpm_timing._support import formats, outfile, paths, stock
 from swtpm_timing.errors import Error, blamed
-from swtpm_timing.virt import layout
-from swtpm_timing.virt.domain import metadata
+from swtpm_timing.virt import layout, selinux
+from swtpm_timing.virt.host import apparmor, templates
 
-APPARMOR = Path("/etc/apparmor.d")
-DAEMONS = ("virtqemud", "libvirtd")  # a host runs its VMs under one of these
-
-_TEMPLATES = paths.DATA / "libvirt"
-# Lists the folders and shared files that were not there before, for `remove`.
+_ROOT = Path("/")
+# Lists the folders and shared files that were not there before, for the removal.
 _RECORD = layout.LIBRARY.with_name("installation.json")
 _FORMAT = 1
-# Each of libvirt's AppArmor files includes its namesake under `local`, for additions like ours.
-_APPARMOR_FILES = {
-    **{f"usr.sbin.{daemon}": "daemon.in" for daemon in DAEMONS},
-    "abstractions/libvirt-qemu": "vm.in",
-}
-_BEGIN, _END = b"\n# BEGIN swtpm-timing\n", b"# END swtpm-timing\n"
+
+# libvirtd runs these for every VM, so they arrive after all that they need, and leave first.
+_ENTRY_POINTS = (layout.WRAPPER, layout.HOOK)
+_OUR_FILES = (layout.LIBRARY, layout.SELINUX_MODULE, _RECORD, apparmor.OUR_PROFILES)
+_FILES = (*_OUR_FILES, *apparmor.SHARED_FILES, *_ENTRY_POINTS)
+_FOLDERS = {layout.RUN, layout.TRACES, *(folder for file in _FILES for folder in file.parents)}
+
+
+class File(NamedTuple):
+    content: bytes
+    mode: int = 0o644
+
+
+@dataclass(frozen=True)
+class State:
+    """Which of the files and folders that we may touch exist. Paths are as libvirtd sees them."""
+
+    files: Mapping[Path, File]
+    folders: frozenset[Path]
+
+
+def present(root: Path) -> State:
+    files = {
+        path: File(file.read_bytes(), stat.S_IMODE(file.stat().st_mode))
+        for path in _FILES
+        if (file := layout.under(root, path)).exists()
+    }
+    return State(files, frozenset(one for one in _FOLDERS if layout.under(root, one).exists()))
+
+
+def installed(root: Path, python: Path | None = None) -> State:
+    """Return the state of `root` with this release installed."""
+    for program in _ENTRY_POINTS:
+        if _is_foreign(root, program):
+            raise Error(f"{program} exists and is not swtpm-timing's: move it away first")
+    bare = removed(root)
+    files = {
+        **bare.files,
+        layout.LIBRARY: File(paths.PRELOAD_LIBRARY.read_bytes(), 0o755),
+        layout.SELINUX_MODULE: File(templates.render("selinux/swtpm_timing.cil.in", _as_regex)),
+        layout.WRAPPER: File(paths.WRAPPER.read_bytes(), 0o755),
+        layout.HOOK: File(templates.render("hook.in", shlex.quote, python), 0o755),
+    }
+    for path, block in apparmor.blocks(root).items():
+        theirs = files.get(path, File(b""))
+        files[path] = File(theirs.content + block, theirs.mode)
+        files[apparmor.OUR_PROFILES] = File(apparmor.our_profiles())
+    folders = present(root).folders | {folder for file in files for folder in file.parents}
+    created = folders - bare.folders - {layout.RUN, layout.TRACES}
+    created |= set(apparmor.SHARED_FILES) & (files.keys() - bare.files.keys())
+    names = sorted(str(path.relative_to(_ROOT)) for path in created)
+    files[_RECORD] = File(json.dumps({"format": _FORMAT, "created": names}).encode())
+    return State(files, folders)
+
+
+def removed(root: Path, *, keep_hook: bool = False) -> State:
+    """Return the state of `root` with nothing of ours in it."""
+    now, created = present(root), _created(root)
+    files = {}
+    for path, file in now.files.items():
+        if path in apparmor.SHARED_FILES:
+            theirs = apparmor.without_our_rules(file.content)
+            if theirs or path not in created:
+                files[path] = File(theirs, file.mode)
+        elif _is_foreign(root, path) or (keep_hook and path == layout.HOOK):
+            files[path] = file
+    return State(files, now.folders - created - {layout.RUN, layout.TRACES})
+
+
+def apply(root: Path, wanted: State, load_rules: Callable[[], None] = lambda: None) -> bool:
+    """Bring `root` to a state, harming no VM that starts meanwhile. Return whether a file changed.
+
+    `load_rules` is called once the confinement rules are written. A folder that has come to hold
+    someone's files, such as traces, stays.
+    """
+    now = present(root)
+    changed = [path for path in _FILES if wanted.files.get(path) != now.files.get(path)]
+    for draft in layout.DRAFTS.values():
+        layout.under(root, draft).unlink(missing_ok=True)
+    for path in reversed(changed):
+        if path not in wanted.files:
+            layout.under(root, path).unlink()
+    for path in changed:
+        if path in wanted.files and path not in _ENTRY_POINTS:
+            layout.make_folder(layout.under(root, path.parent))
+            outfile.write(layout.under(root, path), *wanted.files[path])
+    load_rules()
+    for path in changed:
+        if path in wanted.files and path in _ENTRY_POINTS:
+            _write_entry_point(root, path, wanted.files[path])
+    if layout.RUN not in wanted.folders and layout.LIBRARY not in wanted.files:
+        shutil.rmtree(layout.under(root, layout.RUN), ignore_errors=True)
+    for folder in sorted(_FOLDERS - wanted.folders, reverse=True):
+        with contextlib.suppress(OSError):
+            layout.under(root, folder).rmdir()
+    return bool(changed)
 
 
 def place(root: Path, python: Path | None = None) -> bool:
     """Install under `root`, or bring an installation up to date. Return whether it changed."""
-    for script in (layout.WRAPPER, layout.HOOK):
-        if _is_foreign(layout.under(root, script)):
-            raise Error(f"{script} exists and is not swtpm-timing's: move it away first")
-    contents = {
-        layout.LIBRARY: paths.PRELOAD_LIBRARY.read_bytes(),
-        layout.SELINUX_MODULE: _render("selinux/swtpm_timing.cil.in", str),
-        layout.WRAPPER: _render("wrapper.in", shlex.quote),
-        layout.HOOK: _render("hook.in", shlex.quote, python),
-    }
-    rules = {
-        APPARMOR / "local" / name: _render(f"apparmor/{template}", str)
-        for name, template in _APPARMOR_FILES.items()
-        if layout.under(root, APPARMOR / name).exists()
-    }
-
-    before = _state(root, [*contents, *rules])
-    created = _created(root)
-    for path in (*contents, *rules):
-        created += layout.make_folder(layout.under(root, path.parent))
-    created += [new for path in rules if not (new := layout.under(root, path)).exists()]
-    record = {"format": _FORMAT, "created": [str(path.relative_to(root)) for path in created]}
-    _replace(layout.under(root, _RECORD), json.dumps(record).encode(), 0o644)
-    for path, block in rules.items():
-        target = layout.under(root, path)
-        target.write_bytes(_without_our_rules(target) + _BEGIN + block + _END)
-    for path, content in contents.items():
-        _replace(layout.under(root, path), content, 0o644 if path.suffix == ".cil" else 0o755)
-    return _state(root, [*contents, *rules]) != before
+    return apply(root, installed(root, python))
 
 
 def remove(root: Path, *, keep_hook: bool = False) -> bool:
     """Undo `place`. Traces stay. Return whether anything was installed."""
-    created = _created(root)
-    scripts = [layout.WRAPPER] if keep_hook else [layout.HOOK, layout.WRAPPER]
-    files = [layout.under(root, path) for path in scripts]
-    files = [script for script in files if not _is_foreign(script)]
-    files += [layout.under(root, path) for path in (layout.LIBRARY, layout.SELINUX_MODULE, _RECORD)]
-    installed = any(path.exists() for path in files)
-    for name in _APPARMOR_FILES:
-        local = layout.under(root, APPARMOR / "local" / name)
-        if local.exists() and _BEGIN in local.read_bytes():
-            local.write_bytes(_without_our_rules(local))
-            if local in created and not local.stat().st_size:
-                local.unlink()
-    for path in files:
-        path.unlink(missing_ok=True)
-    shutil.rmtree(layout.under(root, layout.RUN), ignore_errors=True)
-    for folder in (layout.under(root, layout.TRACES), *reversed(created)):
-        with contextlib.suppress(OSError):  # It has come to hold someone's files.
-            folder.rmdir()
-    return installed
+    return apply(root, removed(root, keep_hook=keep_hook))
 
 
-def apparmor_files_without_rules(root: Path) -> list[Path]:
-    """Return the places where libvirt's AppArmor profiles look for our rules, and find none."""
-    lacking = []
-    for name in _APPARMOR_FILES:
-        local = layout.under(root, APPARMOR / "local" / name)
-        has_rules = local.exists() and _BEGIN in local.read_bytes()
-        if layout.under(root, APPARMOR / name).exists() and not has_rules:
-            lacking.append(APPARMOR / "local" / name)
-    return lacking
+def _write_entry_point(root: Path, path: Path, file: File) -> None:
+    target, draft = layout.under(root, path), layout.under(root, layout.DRAFTS[path])
+    layout.make_folder(target.parent)
+    outfile.write(draft, *file)
+    if root == _ROOT:
+        selinux.relabel(draft)
+    draft.replace(target)
 
 
-def _state(root: Path, files: list[Path]) -> dict[Path, tuple[int, bytes]]:
-    there = (layout.under(root, file) for file in files)
-    return {path: (path.stat().st_mode, path.read_bytes()) for path in there if path.exists()}
+def _is_foreign(root: Path, path: Path) -> bool:
+    file = layout.under(root, path)
+    return path in _ENTRY_POINTS and file.exists() and not stock.is_ours(file)
 
 
-def _is_foreign(script: Path) -> bool:
-    return script.exists() and not stock.is_ours(script)
-
-
-def _created(root: Path) -> list[Path]:
+def _created(root: Path) -> set[Path]:
     path = layout.under(root, _RECORD)
     try:
         with blamed(path):
             record = formats.decode_json(path.read_bytes(), dict[str, Any], _FORMAT)
     except (FileNotFoundError, ValueError):
-        return []
-    return [root / name for name in record["created"]]
+        return set()
+    return {_ROOT / name for name in record["created"]}
 
 
-def _render(template: str, quote: Callable[[str], str], python: Path | None = None) -> bytes:
-    values = {
-        "INTERPRETER": Path(sys.executable).resolve(),
-        "LIBRARY": layout.LIBRARY,
-        "NAMESPACES": metadata.NAMESPACES_PATTERN,
-        "PYTHON": python or sys.executable,
-        "RUN": layout.RUN,
-        "SESSION_RUN": layout.SESSION_RUN,
-        "SESSION_TRACES": layout.SESSION_TRACES,
-        "SWTPM": stock.swtpm(),
-        "TRACES": layout.TRACES,
-        "WRAPPER": layout.WRAPPER,
-    }
-    text = (_TEMPLATES / template).read_text()
-    return re.sub(r"@([A-Z_]+)@", lambda name: quote(str(values[name[1]])), text).encode()
-
-
-def _without_our_rules(local: Path) -> bytes:
-    content = local.read_bytes() if local.exists() else b""
-    return re.sub(_BEGIN + b".*?" + _END, b"", content, flags=re.DOTALL)
-
-
-def _replace(path: Path, content: bytes, mode: int) -> None:
-    """Write by renaming, because a running swtpm has the old library mapped."""
-    with outfile.replacing(path) as file:
-        file.buffer.write(content)
-        os.fchmod(file.fileno(), mode)
+def _as_regex(path: str) -> str:
+    """SELinux takes no space or quotation mark in a pattern."""
+    return re.sub(r'[\s"]', ".", re.sub(r"([][.^$*+?(){}|\\])", r"\\\1", path))

@@ -20,11 +20,13 @@ from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import quote
 
+import libvirt
+
 from swtpm_timing._support import requirements
 from swtpm_timing._support.stock import SYSTEM_PATH
 from swtpm_timing.errors import Error, InputError
 from swtpm_timing.virt import layout
-from swtpm_timing.virt.connection import connect
+from swtpm_timing.virt.connection import connect, require_version
 from swtpm_timing.virt.lab import config
 
 DEFAULT_DIRECTORY = Path("/var/lib/swtpm-timing/lab")
@@ -109,6 +111,7 @@ class Lab:
 
     def _check(self) -> None:
         requirements.require(requirements.LAB)
+        require_version(libvirt.getVersion())
         excess = len(os.fsencode(self._socket)) - _MAX_SOCKET_PATH_BYTES
         if excess > 0:
             raise InputError(
