@@ -10,6 +10,7 @@ from swtpm_timing.errors import Error, InputError
 
 _PROBE_ANSWER = "swtpm-timing plugin loaded\n"
 _PROBE_SECONDS = 30
+_SWTPMS_PROFILE = Path("/etc/apparmor.d/usr.bin.swtpm")
 
 
 class NotLoadedError(Error):
@@ -49,6 +50,13 @@ def probe(swtpm: str, *, library: Path | None = None, user: Account | None = Non
         raise Error(refusal[1])
     if result.stdout != _PROBE_ANSWER:
         cause = result.stderr.partition("\n")[0] or "it may be set-user-ID or statically linked"
+        if not library and _SWTPMS_PROFILE.exists():
+            cause += (
+                f"\nswtpm has an AppArmor profile. Add the line\n"
+                f'    "{paths.PRELOAD_LIBRARY}" mr,\n'
+                f"to {_SWTPMS_PROFILE.parent}/local/{_SWTPMS_PROFILE.name}, and run"
+                f" `sudo apparmor_parser --replace {_SWTPMS_PROFILE}`"
+            )
         raise NotLoadedError(f"the plugin did not load into {swtpm}: {cause}")
 
 

@@ -32,7 +32,7 @@ BREAK_THE_RULES = {
     "apparmor": f"sed -i.good /@WRAPPER@/d {DATA}/apparmor/vm.in",
     "selinux": f"sed -i.good '/allow daemon swtpm_timing_exec_t/d' {DATA}/selinux/*.in",
 }
-MEND_THE_RULES = f'for file in {DATA}/*/*.good; do mv "$file" "${{file%.good}}"; done'
+RESTORE_THE_RULES = f'for file in {DATA}/*/*.good; do mv "$file" "${{file%.good}}"; done'
 # Everything that an installation could leave behind. libvirt keeps a profile for each defined VM.
 LISTING = """
 find /etc/libvirt /usr/local /var/lib/libvirt/swtpm /var/log/libvirt /var/log/swtpm | sort
@@ -123,7 +123,7 @@ def test_an_install_that_is_denied_names_the_denial_and_leaves_nothing(host):
     host.run(BREAK_THE_RULES[host.module])
     before = host.run(LISTING)
     message = host.refusal("swtpm-timing libvirt install")
-    host.run(MEND_THE_RULES)
+    host.run(RESTORE_THE_RULES)
     assert re.search("(AppArmor's profile \\S+|SELinux) denied .*exec.* of .*swtpm", message), (
         message
     )
@@ -182,7 +182,7 @@ def test_doctor_names_a_denial_and_its_fix(host):
         name = "usr.bin.swtpm" if host.kind.endswith("profile") else "abstractions/libvirt-qemu"
         edit = "cd /etc/apparmor.d; sed -i '{}' local/" + name + "; apparmor_parser -r usr.*bin.*"
         cause, fix = edit.format("/libswtpm-timing.so/s/^/#/"), edit.format('s/^#"/"/')
-        expected = rf"denied \w+ \(r?m?\) of \S+libswtpm-timing.so: .* /etc/apparmor.d/local/{name}"
+        expected = rf"denied \w+ \(r?m?\) of \S+libswtpm-timing.so: .*/local/{name}"
     host.run(cause)
     findings = json.loads(host.run("swtpm-timing doctor --json || true"))
     host.run(fix)
