@@ -13,9 +13,9 @@ from bench.result import Result
 from swtpm_timing import traces
 from swtpm_timing.cli.output import warn
 from swtpm_timing.options import Options
+from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.virt import live, status
 from swtpm_timing.virt.connection import connect
-from swtpm_timing.virt.domain.metadata import Settings
 from swtpm_timing.virt.lab import Lab, temporary_lab
 
 PROFILE = "infineon-slb9670-7.85"

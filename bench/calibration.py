@@ -41,8 +41,7 @@ def _calibrated(version: str, truth: Profile) -> Profile:
         swtpm.started(version, truth, _MEAN, trace=False) as running,
     ):
         if version == "1.2":
-            tpm = Tpm12(running.connection)
-            tpm.take_ownership(tpm.create_endorsement_key())
+            Tpm12.owned(running.connection)
         running.connection.close()
         output = Path(folder, "found.toml")
         command = [

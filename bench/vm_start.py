@@ -12,9 +12,9 @@ from xml.etree import ElementTree
 from bench.result import Result
 from swtpm_timing.cli.output import warn
 from swtpm_timing.guests.virsh import virsh
+from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.virt import diskless, layout
 from swtpm_timing.virt.connection import connect
-from swtpm_timing.virt.domain.metadata import Settings
 from swtpm_timing.virt.lab import Lab, temporary_lab
 
 _PROFILE = "infineon-slb9670"

@@ -10,7 +10,8 @@ from pathlib import Path
 from chroots.tree import Chroot
 from swtpm_timing._support import stock
 from swtpm_timing.options import Options
-from swtpm_timing.plugin import compiler
+from swtpm_timing.plugin import launch
+from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.profiles import Profile
 from swtpm_timing.tpm import swtpm
 
@@ -31,10 +32,16 @@ class Stack:
         """Run its swtpm where the host's clients reach it: they are the same for every stack."""
         with tempfile.TemporaryDirectory(prefix="swtpm-timing-", dir="/dev/shm") as name:
             folder = Path(name)
-            (folder / "table").write_text(compiler.compile_settings(profile, OPTIONS))
+            ours = launch.variables(
+                profile,
+                Settings(options=OPTIONS),
+                swtpm.version_flag(tpm_version),
+                launch.in_folder(folder),
+                folder / "trace.jsonl",
+            )
             program = [
                 *("env", f"LD_PRELOAD={shutil.copy(self.plugin, folder)}"),
-                *(f"SWTPM_TIMING_TABLE={folder}/table", f"SWTPM_TIMING_TRACE={folder}/trace.jsonl"),
+                *map("=".join, ours.items()),
                 "swtpm" if self.chroot else stock.swtpm(),
             ]
             if self.chroot:

@@ -13,9 +13,9 @@ libcrypto = dependency('libcrypto', version: '>=3.0')
 libtpms = dependency('libtpms', version: '>=0.9').partial_dependency(compile_args: true)
 
 preload_headers = include_directories('.')
-pricing_sources = files('commands.c', 'price.c', 'table.c', 'work.c')
-meter_sources = files('meter.c', 'primary.c', 'selftest.c', 'wire.c')
-extension_sources = files('extension-state.c', 'extension.c', 'guard.c')
+pricing_sources = files('meter/commands.c', 'meter/work.c', 'price/price.c', 'price/settings.c')
+meter_sources = files('meter/meter.c', 'meter/primary.c', 'meter/selftest.c', 'meter/wire.c')
+extension_sources = files('extension/extension.c', 'extension/state.c', 'meter/guard.c')
 
 preload = shared_module(
   'swtpm-timing',
@@ -23,20 +23,22 @@ preload = shared_module(
   meter_sources,
   extension_sources,
   files(
-    'extension-runner.c',
-    'fault.c',
-    'imports.c',
-    'intercept.c',
-    'log.c',
-    'openssl.c',
-    'output.c',
+    'admit/fault.c',
+    'admit/reload.c',
+    'extension/runner.c',
+    'meter/imports.c',
+    'meter/openssl.c',
     'plugin.c',
-    'refuse.c',
-    'saving.c',
-    'settings.c',
-    'status.c',
-    'trace.c',
-    'wait.c',
+    'record/output.c',
+    'record/status.c',
+    'record/trace.c',
+    'swtpm/callbacks.c',
+    'swtpm/exchange.c',
+    'swtpm/intercept.c',
+    'swtpm/log.c',
+    'swtpm/refuse.c',
+    'swtpm/saving.c',
+    'swtpm/wait.c',
   ),
   # A tail call into OpenSSL would make OpenSSL's own calls look like libtpms's. Fortified
   # headers define poll() inline, where it could not be intercepted.
@@ -51,7 +53,7 @@ preload = shared_module(
 price = shared_module(
   'swtpm-timing-price',
   pricing_sources,
-  'price-api.c',
+  'price/api.c',
   gnu_symbol_visibility: 'hidden',
   install: true,
   install_dir: package_dir / 'lib',

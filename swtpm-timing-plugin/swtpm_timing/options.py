@@ -1,54 +1,81 @@
-"""The options of a timed TPM. The command line, the domain XML and traces share them."""
+"""How an option of a timed TPM is declared, and the four that decide what it is charged."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, get_type_hints
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 from swtpm_timing.errors import InputError, suggestion
 
-MODES = ("delay", "account")
-VARIANCES = ("sampled", "mean", "worst")
-MAX_SEED = 2**64 - 1
-MAX_SCALE = 1e6
+_SWITCH = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
+
+
+@dataclass(frozen=True)
+class Option:
+    """All that a flag, an XML attribute, a study's key and a pytest marker need of an option."""
+
+    name: str
+    default: Any
+    help: str
+    kind: type
+    least: int = 0
+    most: float = math.inf
+    choices: tuple[str, ...] = ()
+
+    def check(self, value: Any) -> None:
+        if self.choices and value not in self.choices:
+            raise InputError(f"{self.name} must be one of {', '.join(self.choices)}, not {value!r}")
+        if self.kind in (int, float) and value is not None and not self.least <= value <= self.most:
+            raise InputError(f"{self.name} must be from {self.least} to {self.most}, not {value}")
+
+
+def option(default: Any, help: str, kind: type | None = None, **limits: Any) -> Any:
+    """Declare a field of a dataclass as an option. `limits` are the last fields of `Option`."""
+    return field(default=default, metadata={"help": help, "kind": kind or type(default), **limits})
+
+
+def declared(cls: type) -> dict[str, Option]:
+    found = (Option(one.name, one.default, **one.metadata) for one in fields(cls) if one.metadata)
+    return {one.name: one for one in found}
 
 
 @dataclass(frozen=True)
 class Options:
-    """How a profile is applied. `scale` multiplies every charge; `account` does not wait."""
+    """How a profile is applied.
 
-    seed: int = 0
-    scale: float = 1.0
-    mode: str = "delay"
-    variance: str = "sampled"
+    Stored results are identified by these four, so a new option belongs in `plugin.Settings`.
+    """
+
+    seed: int = option(0, "Seed of the sampled times.", most=2**64 - 1)
+    scale: float = option(1.0, "Multiply every charge by this.", most=10**6)
+    mode: str = option(
+        "delay", "Wait (delay), or only price and trace (account).", choices=("delay", "account")
+    )
+    variance: str = option(
+        "sampled",
+        "Draw each time, or take its mean or its worst.",
+        choices=("sampled", "mean", "worst"),
+    )
 
     def __post_init__(self) -> None:
-        if not 0 <= self.seed <= MAX_SEED:
-            raise InputError(f"seed must be from 0 to {MAX_SEED}, not {self.seed}")
-        if not 0 <= self.scale <= MAX_SCALE:
-            raise InputError(f"scale must be from 0 to {MAX_SCALE:.0f}, not {self.scale}")
-        for name, value, allowed in (
-            ("mode", self.mode, MODES),
-            ("variance", self.variance, VARIANCES),
-        ):
-            if value not in allowed:
-                raise InputError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
+        for one in PRICING_OPTIONS.values():
+            one.check(getattr(self, one.name))
 
-    @classmethod
-    def parse(cls, texts: Mapping[str, str]) -> "Options":
-        """Make options from their names and values as text, such as XML attributes."""
-        return cls(**typed(texts, get_type_hints(cls), "option"))
+
+PRICING_OPTIONS = declared(Options)
 
 
 def typed(texts: Mapping[str, str], types: Mapping[str, type], noun: str) -> dict[str, Any]:
-    """Turn named texts into values, refusing an unknown name or a number that is none."""
+    """Turn named texts into values. An unknown name, or a text of the wrong type, is refused."""
     values: dict[str, Any] = {}
     for name, text in texts.items():
         if name not in types:
             hint = suggestion(name, types) or f" (there are {', '.join(types)})"
             raise InputError(f"unknown {noun} {name!r}{hint}")
+        kind = types[name]
         try:
-            values[name] = types[name](text.strip())
-        except ValueError:
-            kind = "a whole number" if types[name] is int else "a number"
-            raise InputError(f"{name} must be {kind}, not {text!r}") from None
+            values[name] = _SWITCH[text.strip().lower()] if kind is bool else kind(text.strip())
+        except (KeyError, ValueError):
+            wanted = {bool: "yes or no", int: "a whole number"}.get(kind, "a number")
+            raise InputError(f"{name} must be {wanted}, not {text!r}") from None
     return values

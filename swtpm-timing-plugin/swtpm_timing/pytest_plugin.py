@@ -33,13 +33,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--tpm-option",
         action="append",
         metavar="KEY=VALUE",
-        help="seed, scale, mode or variance, where no marker sets it.",
+        help="An option of `swtpm-timing run`, such as seed or mode, where no marker sets it.",
     )
 
 
 def pytest_configure(config: pytest.Config) -> None:
     for marker in (
-        "tpm_profile(*names, tpm_version, seed, scale, mode, variance): the chips on which a test"
+        "tpm_profile(*names, tpm_version, **options): the chips on which a test"
         " with timed_tpm or timed_vm runs",
         "tpm_guest(files, packages, playbook, prepare, image, ssh_key, memory_mib,"
         " kernel_arguments): what timed_vm holds",
@@ -65,7 +65,7 @@ def timed_tpm_request(request: pytest.FixtureRequest) -> "Request":
     settings = {key.strip(): value for key, _, value in pairs} | _named(request, "tpm_profile")
     marker = request.node.get_closest_marker("tpm_profile")
     folder = request.path.parent if marker and marker.args else request.config.invocation_params.dir
-    with _plainly():
+    with _without_traceback():
         return testing.Request.of(getattr(request, "param", _DEFAULT_PROFILE), settings, folder)
 
 
@@ -76,7 +76,7 @@ def timed_tpm(
     """A new swtpm that takes as long as the chip, with its `tcti` and its `trace`."""
     from swtpm_timing import testing
 
-    with _plainly(), testing.tpm(timed_tpm_request) as tpm:
+    with _without_traceback(), testing.tpm(timed_tpm_request) as tpm:
         if timed_tpm_request.tpm_version == "2.0":
             for variable in ("TPM2TOOLS_TCTI", "TPM2OPENSSL_TCTI", "TPM2_PKCS11_TCTI"):
                 monkeypatch.setenv(variable, tpm.tcti)
@@ -89,7 +89,7 @@ def timed_vm_lab() -> Iterator["Lab"]:
     """The private libvirtd in which each timed_vm runs."""
     from swtpm_timing.virt.lab import temporary_lab
 
-    with _plainly(), temporary_lab() as lab:
+    with _without_traceback(), temporary_lab() as lab:
         yield lab
 
 
@@ -101,7 +101,10 @@ def timed_vm(
     from swtpm_timing import testing
 
     settings = _named(request, "tpm_guest")
-    with _plainly(), testing.vm(timed_vm_lab, timed_tpm_request, settings, request.path) as vm:
+    with (
+        _without_traceback(),
+        testing.vm(timed_vm_lab, timed_tpm_request, settings, request.path) as vm,
+    ):
         yield vm
         _record(request, vm)
 
@@ -132,7 +135,7 @@ def _record(request: pytest.FixtureRequest, traced: "Traced") -> None:
 
 
 @contextmanager
-def _plainly() -> Iterator[None]:
+def _without_traceback() -> Iterator[None]:
     try:
         yield
     except Error as error:

@@ -12,7 +12,7 @@ from swtpm_timing._support.tomlfile import Table
 from swtpm_timing.errors import Error, InputError
 from swtpm_timing.guests import machines
 from swtpm_timing.guests.guest import Guest
-from swtpm_timing.options import Options
+from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.pricing import TPM_VERSIONS
 from swtpm_timing.profiles import Profile
 from swtpm_timing.scenarios import application, runner
@@ -26,7 +26,7 @@ class Request:
     """The TPM that a test asks for."""
 
     profile: Profile
-    options: Options
+    settings: Settings
     tpm_version: str
 
     @classmethod
@@ -38,7 +38,7 @@ class Request:
         if version not in TPM_VERSIONS:
             raise InputError(f'tpm_version must be "1.2" or "2.0", not {version!r}')
         profile.require_version(version)
-        return cls(profile, Options.parse(texts), version)
+        return cls(profile, Settings(name).with_texts(texts), version)
 
 
 class Traced:
@@ -46,7 +46,7 @@ class Traced:
 
     def __init__(self, request: Request, trace: traces.Trace) -> None:
         self.profile = request.profile
-        self.options = request.options
+        self.options = request.settings.options
         self.tpm_version = request.tpm_version
         self.trace = trace
         self.clear()
@@ -91,7 +91,7 @@ class TimedVm(Traced):
 
 @contextmanager
 def tpm(request: Request) -> Iterator[TimedTpm]:
-    with swtpm.started(request.tpm_version, request.profile, request.options) as running:
+    with swtpm.started(request.tpm_version, request.profile, **request.settings.chosen) as running:
         running.connection.close()
         yield TimedTpm(request, running)
 
@@ -104,7 +104,7 @@ def vm(lab: Lab, request: Request, settings: dict[str, Any], test_file: Path) ->
     own = applications.read(table, applications.Sources(test_file), "")
     (state,) = runner.prepare(lab, own, request.tpm_version, print).values()
     with (
-        runner.timing_in(lab, request.profile, request.options) as timing,
+        runner.timing_in(lab, request.profile, request.settings) as timing,
         machines.restored(lab, state, timing) as guest,
     ):
         own.install(guest)

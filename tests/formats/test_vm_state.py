@@ -17,7 +17,7 @@ from swtpm_timing.papers.designs.post_quantum import Algorithm, Key, PostQuantum
 from swtpm_timing.papers.designs.tree_counters import TreeCounters
 from swtpm_timing.plugin import extension_files
 from swtpm_timing.virt import hook, layout
-from swtpm_timing.virt.domain import digest_note, metadata, tables
+from swtpm_timing.virt.domain import compiling, digest_note, metadata
 
 NONCE = bytes(20)
 
@@ -63,7 +63,7 @@ def test_a_migration_needs_the_same_code_in_the_administrator_s_extensions(
     monkeypatch.setattr(extension_files, "ADMINISTRATORS", tmp_path)
     (tmp_path / "oracle.py").write_text("# the source's")
     domain = domain_of(samples)
-    compiled = tables.compile_for(domain, metadata.parse(domain))
+    compiled = compiling.compile_for(domain, metadata.parse(domain))
     note = ElementTree.fromstring(digest_note.note(compiled, extension_files.digest(["oracle"])))
     domain.find("metadata/{*}running").attrib = note.attrib
     hook.run("migrate", domain)
@@ -108,7 +108,7 @@ def test_newer_extension_state_is_refused_and_left_alone(samples, tmp_path, vers
 def test_a_live_change_that_an_older_plugin_would_ignore_is_refused(lab, define):
     vm = define(timing('profile="instant"'))
     succeed(virsh(lab, "start", vm, "--paused"))
-    table = layout.VmFiles.system(vm, lab.root).table
+    table = layout.VmFiles.system(vm, lab.root).settings
     older = re.sub("cost hmac .*\n", "", table.read_text())
     table.write_text(older)
     said = cli("attach", "-c", lab.uri, vm, "--live", "--scale", "2", status=1)

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from swtpm_timing.guests import cache
-from swtpm_timing.virt.domain.tables import BUS_MS
+from swtpm_timing.virt.domain.compiling import BUS_MS
 
 pytestmark = pytest.mark.vm
 

@@ -105,7 +105,7 @@ def meddled_attach(lab, vm, action, *flags):
 def three_views(lab, vm):
     """Return the profile that the element, the digest's note and the plugin's settings name."""
     xml = ElementTree.fromstring(succeed(virsh(lab, "dumpxml", vm)))
-    table = layout.VmFiles.system(vm, lab.root).table.read_text()
+    table = layout.VmFiles.system(vm, lab.root).settings.read_text()
     named = [element.get("profile") for element in xml.find("metadata")]
     return [*named, re.search('"profile":"(.*?)"', table)[1]]
 

@@ -154,11 +154,11 @@ def test_attach_start_detach(lab, define):
 
     # As if the hook had had no chance to clean up after this run.
     files = VmFiles.system(vm, lab.root)
-    table = files.table.read_bytes()
+    table = files.settings.read_bytes()
     succeed(virsh(lab, "destroy", vm))
     assert status(lab, vm)["trace"] == str(trace)
     files.folder.mkdir()
-    files.table.write_bytes(table)
+    files.settings.write_bytes(table)
     succeed(virsh(lab, "start", vm, "--paused"))
     assert not plugin_is_mapped(lab, vm)
     assert status(lab, vm)["trace"] is None

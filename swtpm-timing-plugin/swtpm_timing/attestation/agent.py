@@ -129,14 +129,14 @@ class Agent:
             if not select.select([self._replies], [], [], max(0, deadline - time.monotonic()))[0]:
                 raise Error(f"the agent did not answer {verb} within {self._timeout_s:g} s")
             if not (more := os.read(self._replies.fileno(), evidence.MAX_REPLY_BYTES)):
-                raise Error(f"the agent ended during {verb}\n{self._last_words()}".strip())
+                raise Error(f"the agent ended during {verb}\n{self._console_tail()}".strip())
             line += more
         if line.startswith(b"failed "):
             reason = tail(line.removeprefix(b"failed ").decode(errors="replace"), 1)
             raise AgentFailed(f"the agent's {verb} failed: {reason.strip()}")
         return line
 
-    def _last_words(self) -> str:
+    def _console_tail(self) -> str:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         if not select.select([self._log], [], [], 0)[0]:

@@ -1,4 +1,4 @@
-"""The building blocks. Each counts its work as preload/meter.c counts the same work of libtpms."""
+"""The building blocks. Each counts its work as preload/meter/ counts the same work of libtpms."""
 
 import hashlib
 import hmac

@@ -1,4 +1,4 @@
-"""The messages between the plugin and the runner. preload/extension.c is the other end."""
+"""The messages between the plugin and the runner. preload/extension/runner.c is the other end."""
 
 import socket
 import struct

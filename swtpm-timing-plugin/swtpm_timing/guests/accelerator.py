@@ -1,9 +1,9 @@
 """KVM or TCG. A /dev/kvm that opens may still run no guest, so only a boot can tell."""
 
 import os
-import subprocess
 from pathlib import Path
 
+from swtpm_timing._support import processes
 from swtpm_timing._support.messages import Progress
 from swtpm_timing.errors import InputError
 from swtpm_timing.guests import cache, steps
@@ -39,9 +39,6 @@ def boots(kernel: Path, accelerator: str, within_s: float) -> bool:
         *("-kernel", kernel, "-append", "console=ttyS0 quiet panic=-1"),
     ]
     try:
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=within_s, check=False
-        )
-    except subprocess.TimeoutExpired:
+        return "Unable to mount root fs" in processes.run(command, timeout_s=within_s).stdout
+    except processes.TimedOutError:
         return False
-    return b"Unable to mount root fs" in done.stdout

@@ -93,7 +93,7 @@ class Guest:
             time.sleep(0.1)
         self.ssh.connect(self.timeout_s)
 
-    def last_words(self) -> str:
+    def console_tail(self) -> str:
         """Return the end of the console log, for a message about a failure."""
         lines = tail(self.console.read_bytes().decode(errors="replace"), 20) or "    (empty)"
         return f"console of {self.hardware.name}:\n{lines}"

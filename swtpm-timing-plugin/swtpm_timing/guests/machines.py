@@ -2,7 +2,6 @@
 
 import hashlib
 import shutil
-import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from swtpm_timing._support import requirements
+from swtpm_timing._support import processes, requirements
 from swtpm_timing._support.messages import Progress, quiet
 from swtpm_timing.errors import Error
 from swtpm_timing.guests import accelerator, cache, domain, steps
@@ -29,7 +28,7 @@ _EK_ISSUERS = ("issuercert.pem", "swtpm-localca-rootca-cert.pem")
 
 @dataclass(frozen=True)
 class Saved:
-    """A guest at rest. `folder` holds its memory, and under `files` what a restore may change."""
+    """A saved guest. `folder` holds its memory, and under `files` what a restore may change."""
 
     hardware: domain.Hardware
     accelerator: str
@@ -178,7 +177,7 @@ def _explained(guest: Guest, step: str) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        raise Error(f"{step} {guest.hardware.name}: {error}\n{guest.last_words()}") from error
+        raise Error(f"{step} {guest.hardware.name}: {error}\n{guest.console_tail()}") from error
 
 
 @contextmanager
@@ -196,4 +195,4 @@ def _trace_of(lab: Lab, name: str) -> Path | None:
 def _stack_versions() -> list[bytes]:
     """A state that one version of these saved may not load in another."""
     programs = (accelerator.QEMU, "swtpm", "virsh")
-    return [subprocess.check_output([program, "--version"]) for program in programs]
+    return [processes.output([program, "--version"]).encode() for program in programs]

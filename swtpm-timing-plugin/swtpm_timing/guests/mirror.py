@@ -2,11 +2,11 @@
 
 import os
 import shutil
-import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from swtpm_timing._support import processes
 from swtpm_timing.errors import Error
 
 VARIABLE = "SWTPM_TIMING_MIRROR"
@@ -51,11 +51,11 @@ def apt_settings() -> str:
 
 @contextmanager
 def reachable_from(root: Path) -> Iterator[None]:
-    """Lend a tree the host's way to the mirror, and take it back with all that apt fetched."""
-    lent = root / "etc/apt/host"
-    lent.mkdir()
+    """Give a tree the host's mirror settings, and afterwards remove them and apt's downloads."""
+    borrowed = root / "etc/apt/host"
+    borrowed.mkdir()
     if Path(_HOST_CERTIFICATES).exists():
-        shutil.copy(_HOST_CERTIFICATES, lent / "ca.crt")
+        shutil.copy(_HOST_CERTIFICATES, borrowed / "ca.crt")
     settings = root / "etc/apt/apt.conf.d/00host"
     settings.write_text(apt_settings() + 'Acquire::https::CaInfo "/etc/apt/host/ca.crt";\n')
     (root / "etc/apt/sources.list").write_text("\n".join([*sources(), ""]))
@@ -67,7 +67,7 @@ def reachable_from(root: Path) -> Iterator[None]:
         (root / name).write_bytes(content)
     settings.unlink()
     (root / "etc/apt/sources.list").write_text("")  # an address may hold a password
-    shutil.rmtree(lent)
+    shutil.rmtree(borrowed)
     for fetched in ("var/cache/apt", "var/lib/apt/lists"):
         for path in (root / fetched).rglob("*"):
             if path.is_file():
@@ -75,4 +75,4 @@ def reachable_from(root: Path) -> Iterator[None]:
 
 
 def _ask(*command: str) -> str:
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout
+    return processes.run(command).stdout

@@ -1,37 +1,28 @@
-"""Flattens a profile and its options into the table that the plugin reads (preload/table.c)."""
+"""Compiles a profile and its settings into the text that preload/price/settings.c reads."""
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
 from swtpm_timing.errors import InputError
 from swtpm_timing.faults import MAX_FAULTS, Fault
 from swtpm_timing.options import Options
+from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.pricing import Pricer, version_of
 from swtpm_timing.profiles import CommandTime, Cost, Profile, digest, gaps, spreads
 
-TRACE_MIB = 1024
-"""Where a trace ends unless another limit is given: about four million commands."""
-
+# The plugin of a VM that has run since before an upgrade reads this text too, so its words stay.
 _FIRST_LINE = "swtpm-timing-table 1"
-_MAX_BYTES = 4 << 20  # TABLE_MAX_BYTES of preload/table.h
+_EXCEEDS_RAM = "unfit"
+_MAX_BYTES = 4 << 20  # SETTINGS_MAX_BYTES of preload/price/settings.h
 
 
-def compile_settings(
-    profile: Profile,
-    options: Options,
-    faults: Sequence[Fault] = (),
-    *,
-    tpm_version: str | None = None,
-    bus_ms: float = 0.0,
-    trace_mib: int = TRACE_MIB,
-) -> str:
-    """Return the table, once profile and faults are seen to fit a TPM of `tpm_version`, if given.
-
-    `bus_ms` is taken off each wait, and a trace ends at `trace_mib`.
-    """
+def compile_settings(profile: Profile, settings: Settings, tpm_version: str | None = None) -> str:
+    """Return the text. With `tpm_version`, first check that the profile and faults suit it."""
+    options, faults = settings.options, settings.faults
+    bus_ms = settings.bus_ms or 0.0
     if tpm_version:
         profile.require_version(tpm_version)
         for fault in faults:
@@ -54,7 +45,7 @@ def compile_settings(
         options.variance,
         int(profile.has_energy),
         round(bus_ms * 1e6),
-        trace_mib << 20,
+        settings.trace_mib << 20,
         json.dumps(header, separators=(",", ":"))[1:-1],
     )
     lines = [_FIRST_LINE, options_line, *_price_lines(profile), *map(_fault_line, faults), "end\n"]
@@ -65,23 +56,24 @@ def compile_settings(
 
 
 def same_plugin_reads(first: str, second: str) -> bool:
-    """Return whether the tables, perhaps of two releases, have one version and the same ops."""
+    """Return whether two compiled texts, perhaps of two releases, have one version and the same ops."""
 
-    def needs(table: str) -> tuple[str, set[str]]:
-        return table.partition("\n")[0], set(re.findall(r"^cost (\S+)", table, re.MULTILINE))
+    def needs(text: str) -> tuple[str, set[str]]:
+        return text.partition("\n")[0], set(re.findall(r"^cost (\S+)", text, re.MULTILINE))
 
     return needs(first) == needs(second)
 
 
-def header_of(table: str) -> dict[str, Any]:
-    """Return the settings that a table names. Raises ValueError for a damaged one."""
-    header: dict[str, Any] = json.loads("{" + table[table.index('"') :].partition("\n")[0] + "}")
+def header_of(compiled: str) -> dict[str, Any]:
+    """Return the profile and options that compiled text names. Raises ValueError if it is damaged."""
+    members = compiled[compiled.index('"') :].partition("\n")[0]
+    header: dict[str, Any] = json.loads(f"{{{members}}}")
     return header
 
 
 def pricer(profile: Profile, options: Options) -> Pricer:
     """Return a pricer that charges as a TPM that has just started with these settings would."""
-    return Pricer(compile_settings(profile, options))
+    return Pricer(compile_settings(profile, Settings(options=options)))
 
 
 def _line(*words: object) -> str:
@@ -113,8 +105,8 @@ def _price_lines(profile: Profile) -> list[str]:
         )
         for op, cost in gaps.filled(profile.costs).items()
     ]
-    unfit = [_line("unfit", op) for op in profile.ops_exceeding_ram]
-    return costs + unfit + [line for _, line in sorted(_rule_lines(profile).items())]
+    too_large = [_line(_EXCEEDS_RAM, op) for op in profile.ops_exceeding_ram]
+    return costs + too_large + [line for _, line in sorted(_rule_lines(profile).items())]
 
 
 def _rule_lines(profile: Profile) -> Mapping[tuple[str, str], str]:

@@ -1,4 +1,4 @@
-"""Switches the plugin on in a swtpm."""
+"""Gets the dynamic loader to put the plugin into a swtpm, and checks that it does."""
 
 import os
 import re
@@ -17,16 +17,18 @@ class NotLoadedError(Error):
     """The dynamic loader left the plugin out."""
 
 
-def environment(
-    table: Path, trace: Path | None = None, extensions: Path | None = None
-) -> dict[str, str]:
-    """Return this process's environment, with what makes a swtpm run under a table."""
-    variables = _preloading() | {"SWTPM_TIMING_TABLE": str(table)}
-    if trace:
-        variables["SWTPM_TIMING_TRACE"] = str(trace.absolute())
-    if extensions:
-        variables["SWTPM_TIMING_EXTENSIONS"] = str(extensions)
-    return variables
+def environment() -> dict[str, str]:
+    """Return this process's environment, with the plugin preloaded and none of its variables."""
+    inherited = {
+        name: value for name, value in os.environ.items() if not name.startswith("SWTPM_TIMING_")
+    }
+    library = str(paths.PRELOAD_LIBRARY)
+    if " " in library:
+        # LD_PRELOAD has no way to quote a space, but the library search path takes one.
+        search = [str(paths.PRELOAD_LIBRARY.parent), inherited.get("LD_LIBRARY_PATH", "")]
+        inherited["LD_LIBRARY_PATH"] = ":".join(filter(None, search))
+        library = paths.PRELOAD_LIBRARY.name
+    return inherited | {"LD_PRELOAD": f"{inherited.get('LD_PRELOAD', '')} {library}".lstrip()}
 
 
 def probe(swtpm: str, *, library: Path | None = None, user: Account | None = None) -> None:
@@ -35,7 +37,7 @@ def probe(swtpm: str, *, library: Path | None = None, user: Account | None = Non
     If it did not load, the loader would only warn. `library` is an installed copy of the plugin,
     which is tried as libvirtd would run it: with nothing of this process's environment.
     """
-    preloading = {"LD_PRELOAD": str(library)} if library else _preloading()
+    preloading = {"LD_PRELOAD": str(library)} if library else environment()
     try:
         variables = preloading | {"SWTPM_TIMING_PROBE": "1"}
         command = [swtpm, "--version"]
@@ -58,16 +60,3 @@ def probe(swtpm: str, *, library: Path | None = None, user: Account | None = Non
                 f" `sudo apparmor_parser --replace {_SWTPMS_PROFILE}`"
             )
         raise NotLoadedError(f"the plugin did not load into {swtpm}: {cause}")
-
-
-def _preloading() -> dict[str, str]:
-    inherited = {
-        name: value for name, value in os.environ.items() if not name.startswith("SWTPM_TIMING_")
-    }
-    library = str(paths.PRELOAD_LIBRARY)
-    if " " in library:
-        # LD_PRELOAD has no way to quote a space, but the library search path takes one.
-        search = [str(paths.PRELOAD_LIBRARY.parent), inherited.get("LD_LIBRARY_PATH", "")]
-        inherited["LD_LIBRARY_PATH"] = ":".join(filter(None, search))
-        library = paths.PRELOAD_LIBRARY.name
-    return inherited | {"LD_PRELOAD": f"{inherited.get('LD_PRELOAD', '')} {library}".lstrip()}

@@ -12,6 +12,10 @@ from swtpm_timing.errors import InputError
 _RUNAS = re.compile(r"(?:-[dt]*r|--ru(?:n|na|nas)?(?:=|$))(.*)", re.DOTALL)
 
 
+def tpm_version(arguments: Sequence[str]) -> str:
+    return "2.0" if "--tpm2" in arguments else "1.2"
+
+
 def runs_as(arguments: Sequence[str]) -> Account | None:
     """Return the account to which `--runas` takes swtpm from root, if it does."""
     name = None

@@ -1,4 +1,4 @@
-"""Calls the plugin's own pricer (preload/price.c), so that a price is worked out in one place."""
+"""Calls the plugin's own pricer (preload/price/), so that a price is worked out in one place."""
 
 import ctypes
 import itertools
@@ -13,7 +13,7 @@ from swtpm_timing.errors import Error, InputError
 TPM_VERSIONS = ("1.2", "2.0")
 
 BASES = ("measured", "derived", "assumed")
-"""What a figure can rest on, from the firmest to the weakest."""
+"""How well a cost is known, from the best to the worst."""
 
 _library = ctypes.CDLL(str(paths.PRICE_LIBRARY))
 
@@ -110,16 +110,18 @@ class Charge:
 
 
 class Pricer:
-    """Prices commands under a table from `compiler.compile_settings`.
+    """Prices commands under the result of `compiler.compile_settings`.
 
     Like a running TPM it keeps its place in the seeded sequences, so give it a run in order.
     """
 
-    def __init__(self, table: str) -> None:
+    def __init__(self, compiled: str) -> None:
         bad_line = ctypes.c_size_t()
-        self._handle = _library.swtpm_timing_pricer_new(table.encode(), bad_line)
+        self._handle = _library.swtpm_timing_pricer_new(compiled.encode(), bad_line)
         if not self._handle:
-            raise Error(f"the plugin cannot read line {bad_line.value} of its table; reinstall it")
+            raise Error(
+                f"the plugin cannot read line {bad_line.value} of its settings; reinstall it"
+            )
         weakref.finalize(self, _library.swtpm_timing_pricer_free, self._handle)
 
     def charge(self, work: Work) -> Charge:

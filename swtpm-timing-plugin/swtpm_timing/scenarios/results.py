@@ -1,7 +1,7 @@
 """What a run measured. The chip's time comes from the traces, the rest from the host's clock."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,7 @@ class Result:
     phases: list[Phase]
     tpm: traces.Summary | None  # of the trusted phases together
     metrics: dict[str, float | str]
+    other_options: dict[str, Value] = field(default_factory=dict)  # those not at their defaults
 
     def phase(self, name: str) -> Phase:
         return {phase.name: phase for phase in self.phases}[name]
@@ -58,8 +59,8 @@ def phases(spans: Sequence[Span], files: Mapping[str, Path]) -> list[Phase]:
         # TPMs of two guests can be busy at once, and then their sum can pass the time elapsed.
         other_ms = max(0.0, span.elapsed_ms - tpm.delivered_ms) if tpm else None
         seqs = {guest: (seqs.start, seqs.stop) for guest, seqs in span.seqs.items()}
-        figures = span.elapsed_ms, other_ms, tpm, seqs, span.time
-        done.append(Phase(span.name, span.kind, span.refusal, *figures))
+        times = span.elapsed_ms, other_ms, tpm, seqs, span.time
+        done.append(Phase(span.name, span.kind, span.refusal, *times))
     return done
 
 

@@ -6,8 +6,9 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 from xml.etree.ElementTree import Element
 
 from swtpm_timing import profiles
@@ -18,6 +19,7 @@ from swtpm_timing.guests.domain import Hardware
 from swtpm_timing.guests.guest import TIMEOUT_S, Guest
 from swtpm_timing.options import Options
 from swtpm_timing.plugin import extension_files
+from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.profiles import temporary
 from swtpm_timing.scenarios import results
 from swtpm_timing.scenarios.application import Application
@@ -35,7 +37,7 @@ class Plan:
     code: Callable[[Run], None]
     tpm_version: str
     profile: profiles.Profile | None
-    options: Options
+    settings: Settings
     parameters: dict[str, Value]
 
 
@@ -45,15 +47,16 @@ def plan(
     tpm_version: str | None = None,
     parameters: Mapping[str, Value] | None = None,
     options: Options | None = None,
+    **other_options: Any,
 ) -> Plan:
     """Find every mistake that can be found without a VM.
 
     A profile may be given by its name or its file. No profile means stock swtpm.
     """
     chip = profiles.load(profile) if isinstance(profile, str) else profile
-    options = options or Options()
-    if chip is None and options != Options():
-        raise InputError("stock swtpm has no seed, scale, mode or variance: name a profile")
+    settings = Settings(options=options or Options()).with_options(other_options)
+    if chip is None and settings.chosen:
+        raise InputError(f"stock swtpm has no {', '.join(settings.chosen)}: name a profile")
     version = tpm_version or (chip and chip.tpm_version) or scenario.tpm_versions[0]
     if version not in scenario.tpm_versions:
         supported = " and ".join(scenario.tpm_versions)
@@ -66,13 +69,13 @@ def plan(
             raise InputError(f"stock swtpm lacks the extension {name}: try the profile instant")
     values = scenario.values(parameters or {})
     code = scenario.main if isinstance(scenario, Application) else _load_code(scenario)
-    return Plan(scenario, code, version, chip, options, values)
+    return Plan(scenario, code, version, chip, settings, values)
 
 
 def prepare(
     lab: Lab, scenario: Scenario, tpm_version: str, progress: Progress = quiet
 ) -> dict[str, machines.Saved]:
-    """Return the scenario's guests at rest, building and booting whatever the cache lacks."""
+    """Return the scenario's saved guests, building and booting whatever the cache lacks."""
     image = scenario.image(progress)
     states = {}
     for name, guest in scenario.guests.items():
@@ -104,7 +107,8 @@ def execute(
         guests, timing = {}, None
         if profile:
             extensions = scenario.extensions.get(plan.tpm_version, ())
-            timing = stack.enter_context(timing_in(lab, profile, plan.options, extensions))
+            settings = replace(plan.settings, extensions=extensions)
+            timing = stack.enter_context(timing_in(lab, profile, settings))
         for name, link in network.links(list(states)).items():
             own_timing = timing if scenario.guests[name].uses_tpm else None
             machine = machines.restored(lab, states[name], own_timing, link, timeout_s)
@@ -120,23 +124,22 @@ def execute(
             tpm_version=plan.tpm_version,
             profile=profile.name if profile else None,
             profile_digest=profiles.digest(profile) if profile else None,
-            options=plan.options,
+            options=plan.settings.options,
             parameters=plan.parameters,
             accelerator=state.accelerator,
             image_digest=state.hardware.image.digest,
             phases=results.phases(run.spans, files),
             tpm=results.trusted_total(run.spans, files),
             metrics=run.metrics,
+            other_options=plan.settings.other_options,
         )
 
 
 @contextmanager
-def timing_in(
-    lab: Lab, profile: profiles.Profile, options: Options, extensions: tuple[str, ...] = ()
-) -> Iterator[Element]:
+def timing_in(lab: Lab, profile: profiles.Profile, settings: Settings) -> Iterator[Element]:
     """Yield the element that gives a lab's VM a traced TPM, also if the profile is a file."""
     with temporary.installed(profile, lab.root) as name:
-        yield metadata.Settings(name, options, trace=True, extensions=extensions).element()
+        yield metadata.element(replace(settings, profile=name, trace=True))
 
 
 def _call(plan: Plan, run: Run) -> None:
@@ -148,7 +151,7 @@ def _call(plan: Plan, run: Run) -> None:
         else:
             step = f"after phase {run.spans[-1].name}" if run.spans else "before its first phase"
         failure = f"{plan.scenario.name} failed {step}: {_cause(error, plan.scenario)}"
-        consoles = [guest.last_words() for guest in run.guests.values()]
+        consoles = [guest.console_tail() for guest in run.guests.values()]
         raise Error("\n".join([failure, *consoles])) from error
 
 
@@ -171,7 +174,7 @@ def _load_code(scenario: Scenario) -> Callable[[Run], None]:
 
 
 def _cause(error: Exception, scenario: Scenario) -> str:
-    """Word an exception; one that the scenario did not mean to raise, with its place there."""
+    """Describe an exception. An unexpected one gets its place in the scenario's code."""
     if isinstance(error, Error):
         return str(error)
     frames = traceback.extract_tb(error.__traceback__)

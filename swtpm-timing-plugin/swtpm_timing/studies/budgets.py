@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from swtpm_timing.errors import suggestion
 from swtpm_timing.studies.checks import Check
 from swtpm_timing.studies.results import Budget, Finished, Results
+from swtpm_timing.traces import Summary, add_up
 
 
 def check(results: Results) -> list[Check]:
@@ -27,29 +28,26 @@ def _phases(runs: list[Finished]) -> set[str]:
     return {phase.name for run in runs for phase in run.result.phases}
 
 
-def _title(budget: Budget, figure: str) -> str:
+def _title(budget: Budget, quantity: str) -> str:
     phase = f" in {budget.phase}" if budget.phase else ""
-    return f"budget: {figure} of {budget.command or 'all commands'}{phase}"
+    return f"budget: {quantity} of {budget.command or 'all commands'}{phase}"
 
 
 def _checks(budget: Budget, subject: str, runs: list[Finished]) -> Iterator[Check]:
     spent = [_spent(budget, run) for run in runs]
-    for figure, unit, worst, limit in (
-        ("count", "", max(count for count, _ in spent), budget.max_count),
-        ("charged time", " ms", max(ms for _, ms in spent), budget.max_charged_ms),
+    for quantity, unit, worst, limit in (
+        ("count", "", max(one.count for one in spent), budget.max_count),
+        ("charged time", " ms", max(one.charged_ms for one in spent), budget.max_charged_ms),
     ):
         if limit is not None:
             relation = "within" if worst <= limit else "over"
             detail = f"{round(worst, 3):.10g}{unit}, {relation} the budget of {limit:.10g}{unit}"
-            name = _title(budget, figure)
+            name = _title(budget, quantity)
             yield Check(subject, name, "passed" if worst <= limit else "failed", detail)
 
 
-def _spent(budget: Budget, run: Finished) -> tuple[int, float]:
+def _spent(budget: Budget, run: Finished) -> Summary:
     summaries = [run.tpm]
     if budget.phase:
         summaries = [one.tpm for one in run.result.phases if one.name == budget.phase and one.tpm]
-    rows = [
-        row for one in summaries for row in one.commands if budget.command in (None, row.command)
-    ]
-    return sum(row.count for row in rows), round(sum(row.charged_ms for row in rows), 6)
+    return add_up(summaries, budget.command)

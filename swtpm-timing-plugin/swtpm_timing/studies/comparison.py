@@ -12,11 +12,12 @@ from swtpm_timing.errors import InputError
 from swtpm_timing.studies import budgets, checks
 from swtpm_timing.studies.checks import Check
 from swtpm_timing.studies.results import Finished, Results, Tolerance
+from swtpm_timing.traces import add_up
 
 FORMAT = 1
 
 _NAME = "regression check"
-_DUST_MS = 0.001
+_ROUNDING_MS = 0.001
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,8 @@ def _changes(
     rows = [
         replace(row, regression=row.regression and not gain)
         for row in sorted(rows, key=lambda row: row.old_charged_ms - row.new_charged_ms)
-        if row.old_count != row.new_count or abs(row.old_charged_ms - row.new_charged_ms) > _DUST_MS
+        if row.old_count != row.new_count
+        or abs(row.old_charged_ms - row.new_charged_ms) > _ROUNDING_MS
     ]
     return [replace(total, regression=any(row.regression for row in rows)), *rows]
 
@@ -92,6 +94,7 @@ def _paired(
         ("seeds", bool(seeds)),
         ("scales", a.options.scale == b.options.scale),
         ("variances", a.options.variance == b.options.variance),
+        ("options", a.other_options == b.other_options),
         ("releases of the profile", a.profile_digest == b.profile_digest),
     ):
         if not same:
@@ -109,19 +112,18 @@ def _change(
     new: Sequence[Finished],
     tolerance: Tolerance,
 ) -> Change:
-    old_counts, old_ms = _figures(command, old)
-    new_counts, new_ms = _figures(command, new)
+    old_counts, old_ms = _counts_and_time(command, old)
+    new_counts, new_ms = _counts_and_time(command, new)
     old_count, new_count = fmean(old_counts), fmean(new_counts)
     # Where OLD's own repeats disagree, NEW may go as far as the highest of them.
     allowed_count = max(old_counts) * (1 + tolerance.count_percent / 100)
     room = max(old_counts) / old_count if old_count else 1
-    allowed_ms = old_ms * room * (1 + tolerance.charged_percent / 100) + _DUST_MS
+    allowed_ms = old_ms * room * (1 + tolerance.charged_percent / 100) + _ROUNDING_MS
     grew = new_count > allowed_count or new_ms > allowed_ms
     return Change(subject, command, old_count, new_count, old_ms, new_ms, grew)
 
 
-def _figures(command: str | None, runs: Sequence[Finished]) -> tuple[list[int], float]:
+def _counts_and_time(command: str | None, runs: Sequence[Finished]) -> tuple[list[int], float]:
     """Return each repeat's count, and the mean charged time."""
-    rows = [[row for row in run.tpm.commands if command in (None, row.command)] for run in runs]
-    counts = [sum(row.count for row in own) for own in rows]
-    return counts, round(fmean(sum(row.charged_ms for row in own) for own in rows), 6)
+    totals = [add_up([run.tpm], command) for run in runs]
+    return [one.count for one in totals], round(fmean(one.charged_ms for one in totals), 6)

@@ -12,8 +12,9 @@ from swtpm_timing import profiles
 from swtpm_timing._support.tomlfile import Table
 from swtpm_timing.errors import InputError, suggestion
 from swtpm_timing.guests.guest import TIMEOUT_S
-from swtpm_timing.options import MAX_SCALE, MODES, VARIANCES, Options
+from swtpm_timing.options import Option
 from swtpm_timing.plugin import extension_files
+from swtpm_timing.plugin.settings import OPTIONS, Settings
 from swtpm_timing.profiles import Profile
 from swtpm_timing.profiles.store import is_installed, own_files
 from swtpm_timing.scenarios import definition, runner
@@ -28,8 +29,8 @@ REPEATS = 3
 MAX_CELLS = 10_000
 
 _KEYS = (
-    *("format", "name", "profiles", "repeats", "seed", "scale", "mode", "variance", "timeout_s"),
-    *("scenarios", "budgets", "tolerance"),
+    *("format", "name", "profiles", "repeats", "timeout_s", "scenarios", "budgets", "tolerance"),
+    *OPTIONS,
 )
 _SCENARIO_KEYS = ("tpm_version", "parameters")
 _NOT_IN_A_LINE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
@@ -75,7 +76,7 @@ def load(path: Path) -> Study:
     top = Table.read(path, FORMAT)
     top.allow_only(_KEYS)
     sources = Sources(path)
-    chips, options = _profiles(top, sources), _options(top)
+    chips, settings = _profiles(top, sources), _settings(top)
     repeats = _positive(top, "repeats", REPEATS, MAX_CELLS)
     listed = top.table("scenarios")
     rows = [row for name in listed for row in _rows(listed, name, sources, chips)]
@@ -91,7 +92,7 @@ def load(path: Path) -> Study:
     digests = {chip.name: profiles.digest(chip) for chip in chips}
     # Repeat by repeat, so that a host that slows down over the hours slows all profiles alike.
     planned = [
-        _cell(row, chip, digests[chip.name] if chip else None, options, repeat)
+        _cell(row, chip, digests[chip.name] if chip else None, settings, repeat)
         for repeat in range(1, repeats + 1)
         for row in rows
         for chip in row.chips
@@ -135,13 +136,22 @@ def _profiles(top: Table, sources: Sources) -> list[Profile]:
     return list(chips.values())
 
 
-def _options(top: Table) -> Options:
-    return Options(
-        seed=top.count("seed", 2**53) if "seed" in top else Options.seed,
-        scale=top.number("scale", MAX_SCALE) if "scale" in top else Options.scale,
-        mode=top.choice("mode", MODES) if "mode" in top else Options.mode,
-        variance=top.choice("variance", VARIANCES) if "variance" in top else Options.variance,
+def _settings(top: Table) -> Settings:
+    return Settings().with_options(
+        {name: _value(top, OPTIONS[name]) for name in OPTIONS if name in top}
     )
+
+
+def _value(top: Table, option: Option) -> Value:
+    if option.choices:
+        return top.choice(option.name, option.choices)
+    if option.kind is bool:
+        return top.flag(option.name, default=option.default)
+    # Results are JSON, whose readers lose the last digits of a larger number.
+    value = (top.count if option.kind is int else top.number)(option.name, min(option.most, 2**53))
+    with top.blamed(option.name):
+        option.check(value)
+    return value
 
 
 def _rows(listed: Table, name: str, sources: Sources, chips: list[Profile]) -> Iterator[_Row]:
@@ -228,14 +238,16 @@ def _grid(where: Table, scenario: Scenario) -> list[dict[str, Value]]:
 
 
 def _cell(
-    row: _Row, chip: Profile | None, digest: str | None, options: Options, repeat: int
+    row: _Row, chip: Profile | None, digest: str | None, settings: Settings, repeat: int
 ) -> tuple[Cell, runner.Plan]:
-    options = replace(options, seed=options.seed + repeat - 1) if chip else Options()
-    name = chip.name if chip else None
-    identity = canonical([row.workload, row.inputs_digest, name, digest, options, repeat])
-    cell_id = hashlib.sha256(identity).hexdigest()[:16]
-    cell = Cell(cell_id, row.workload, name, digest, options, repeat)
-    return cell, replace(row.plan, profile=chip, options=options)
+    seed = settings.options.seed + repeat - 1
+    settings = settings.with_options({"seed": seed}) if chip else Settings()
+    name, options, others = chip.name if chip else None, settings.options, settings.other_options
+    # A cell with no other option keeps the id that it had before there were any.
+    identity = [row.workload, row.inputs_digest, name, digest, options, repeat, *others.items()]
+    cell_id = hashlib.sha256(canonical(identity)).hexdigest()[:16]
+    cell = Cell(cell_id, row.workload, name, digest, options, repeat, others)
+    return cell, replace(row.plan, profile=chip, settings=settings)
 
 
 def _tolerance(where: Table) -> Tolerance:

@@ -1,14 +1,13 @@
 """Runs a study's cells on this machine, one after another in one temporary lab."""
 
 import platform
-import subprocess
 import time
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
 
 from swtpm_timing import traces
-from swtpm_timing._support import requirements
+from swtpm_timing._support import processes, requirements
 from swtpm_timing._support.messages import Progress
 from swtpm_timing.errors import Error
 from swtpm_timing.guests import accelerator
@@ -21,7 +20,7 @@ from swtpm_timing.virt.lab import Lab, temporary_lab
 
 
 class Schedule:
-    """The cells that have yet to run, and the account of those that did."""
+    """The cells that have yet to run, and progress reports on those that did."""
 
     def __init__(self, study: Study, results: Store, progress: Progress) -> None:
         cells = study.manifest.cells
@@ -32,7 +31,7 @@ class Schedule:
         if self._done:
             progress(f"{self._done} of {self._total} cells are finished in {results.folder}")
 
-    def settle(self, cell: Cell, where: str = "") -> None:
+    def report_on(self, cell: Cell, where: str = "") -> None:
         """Report on a cell that has ended, well or not."""
         self._done += 1
         self._ended.append(time.monotonic())
@@ -67,7 +66,7 @@ def run(study: Study, results: Store, progress: Progress) -> None:
         while schedule.waiting:
             cell = schedule.waiting.pop(0)
             _run_cell(lab, study, cell, results, progress)
-            schedule.settle(cell)
+            schedule.report_on(cell)
 
 
 def run_one(study: Study, cell: Cell, results: Store, progress: Progress) -> None:
@@ -102,6 +101,6 @@ def _run_cell(lab: Lab, study: Study, cell: Cell, results: Store, progress: Prog
 def _stack_versions() -> dict[str, str]:
     versions = {"swtpm-timing": version("swtpm-timing"), "host kernel": platform.release()}
     for name, program in {"swtpm": "swtpm", "QEMU": accelerator.QEMU, "libvirt": "virsh"}.items():
-        words = subprocess.check_output([program, "--version"], text=True).split()
+        words = processes.output([program, "--version"]).split()
         versions[name] = next(word for word in words if word[0].isdigit()).rstrip(",")
     return versions

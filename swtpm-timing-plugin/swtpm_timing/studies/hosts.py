@@ -8,7 +8,6 @@ import json
 import os
 import secrets
 import shutil
-import subprocess
 import sys
 import tarfile
 import tempfile
@@ -24,6 +23,7 @@ from typing import Any
 import ansible_runner
 import msgspec
 
+from swtpm_timing._support import processes
 from swtpm_timing._support.messages import Progress, tail
 from swtpm_timing.errors import Error, InputError
 from swtpm_timing.studies import store
@@ -45,14 +45,9 @@ class Inventory:
 
 
 def read(path: Path) -> Inventory:
-    listed = subprocess.run(
+    listed = processes.run(
         ["ansible-inventory", "--list", "--inventory", path.absolute()],
         env=os.environ | _environment() | {"ANSIBLE_INVENTORY_UNPARSED_FAILED": "1"},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        check=False,
     )
     if listed.returncode:
         raise InputError(f"{path}: Ansible cannot read this inventory:\n{tail(listed.stderr)}")
@@ -103,7 +98,7 @@ def _dispatch(
                 schedule.waiting.insert(0, cell)
             else:
                 idle.append(host)
-                schedule.settle(cell, f", at {host.name}")
+                schedule.report_on(cell, f", at {host.name}")
 
 
 @dataclass(frozen=True)

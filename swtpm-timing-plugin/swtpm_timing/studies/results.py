@@ -42,6 +42,10 @@ class Cell(msgspec.Struct, frozen=True):
     profile_digest: str | None
     options: Options
     repeat: int  # from 1
+    other_options: dict[str, Value] = {}  # those not at their defaults
+
+    def __hash__(self) -> int:
+        return hash(self.id)
 
     def __str__(self) -> str:
         return f"{self.workload} on {self.profile or STOCK}, repeat {self.repeat}"
@@ -66,7 +70,7 @@ class Budget(msgspec.Struct, frozen=True):
 
 
 class Tolerance(msgspec.Struct, frozen=True):
-    """By how much a figure may grow before `compare` calls it a regression."""
+    """By how much a time or a count may grow before `compare` calls it a regression."""
 
     charged_percent: float = 1.0
     count_percent: float = 0.0

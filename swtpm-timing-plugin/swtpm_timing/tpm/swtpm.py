@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from swtpm_timing import traces
 from swtpm_timing._support import requirements
@@ -16,8 +17,8 @@ from swtpm_timing._support.stock import past_wrapper
 from swtpm_timing.errors import Error
 from swtpm_timing.faults import Fault
 from swtpm_timing.options import Options
-from swtpm_timing.plugin import compiler, extension_files, preloading
-from swtpm_timing.plugin.swtpm_arguments import runs_as
+from swtpm_timing.plugin import launch
+from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.profiles import Profile
 from swtpm_timing.tpm.connection import SocketConnection
 
@@ -65,12 +66,15 @@ def started(
     state: Path | None = None,
     arguments: Sequence[str] = (),
     in_memory: bool = False,
+    **other_options: Any,
 ) -> Iterator[Swtpm]:
     """Run a swtpm under a profile, or a stock one, on a new state or on a copy of `state`.
 
     `in_memory` spares a long run the wait for the disk, to which swtpm flushes each store.
     """
     requirements.require(requirements.TPM)
+    settings = Settings("", options or Options(), trace, tuple(faults), extensions=(*extensions,))
+    settings = settings.with_options(other_options)
     with ExitStack() as stack:
         scratch = tempfile.TemporaryDirectory(
             prefix="swtpm-timing-", dir="/dev/shm" if in_memory else None
@@ -78,20 +82,12 @@ def started(
         folder = Path(stack.enter_context(scratch))
         if state:
             shutil.copytree(state, folder / "state")
-        environment = None
+        program, environment = [past_wrapper("swtpm")], None
         if profile:
-            compiled = compiler.compile_settings(
-                profile, options or Options(), faults, tpm_version=tpm_version
-            )
-            preloading.probe(past_wrapper("swtpm"))
-            (folder / "table").write_text(compiled)
+            command = [*program, *version_flag(tpm_version), *arguments]
             trace_file = folder / "trace.jsonl" if trace else None
-            manifest = folder / "extensions" if extensions else None
-            if manifest:
-                user = runs_as(arguments)
-                manifest.write_text(extension_files.manifest(extensions, tpm_version, user))
-            environment = preloading.environment(folder / "table", trace_file, manifest)
-        program = [past_wrapper("swtpm")]
+            store = launch.in_folder(folder)
+            environment = launch.environment(profile, settings, command, store, trace_file)
         yield stack.enter_context(serving(program, tpm_version, folder, environment, arguments))
 
 
@@ -106,7 +102,7 @@ def serving(
     """Run a command line that ends in a swtpm, with its state, sockets and log in `folder`."""
     (folder / "state").mkdir(exist_ok=True)
     command = [
-        *(*program, "socket", *(["--tpm2"] if tpm_version == "2.0" else [])),
+        *(*program, "socket", *version_flag(tpm_version)),
         *("--tpmstate", f"dir={folder}/state"),
         *("--server", f"type=unixio,path={folder}/data"),
         *("--ctrl", f"type=unixio,path={folder}/data.ctrl"),
@@ -120,6 +116,10 @@ def serving(
                 yield Swtpm(process, folder, connection)
         finally:
             process.kill()
+
+
+def version_flag(tpm_version: str) -> list[str]:
+    return ["--tpm2"] if tpm_version == "2.0" else []
 
 
 def _connect(process: subprocess.Popen[bytes], folder: Path) -> SocketConnection:

@@ -187,6 +187,13 @@ class Tpm12:
         shared = hmac.digest(secret, reply.take(20) + nonce, "sha1")
         return Session(handle, nonce_even, shared, os.urandom(20))
 
+    @classmethod
+    def owned(cls, connection: Connection) -> "Tpm12":
+        """Give a blank TPM an endorsement key and an owner, and return its client."""
+        tpm = cls(connection)
+        tpm.take_ownership(tpm.create_endorsement_key())
+        return tpm
+
     def create_endorsement_key(self) -> bytes:
         """Return the new key's modulus."""
         parameters = os.urandom(20) + key_parameters(Usage.STORAGE, 2048)

@@ -2,7 +2,7 @@
 
 from swtpm_timing.traces.reader import Record, Trace, TruncatedTraceWarning, read, recent
 from swtpm_timing.traces.repricing import reprice
-from swtpm_timing.traces.summary import CommandSummary, Summary, summarize
+from swtpm_timing.traces.summary import CommandSummary, Summary, add_up, summarize
 
 __all__ = [
     "CommandSummary",
@@ -10,6 +10,7 @@ __all__ = [
     "Summary",
     "Trace",
     "TruncatedTraceWarning",
+    "add_up",
     "read",
     "recent",
     "reprice",

@@ -24,7 +24,7 @@ class CommandSummary:
 
 @dataclass
 class Summary:
-    """Totals, and the commands from the dearest down. `basis_ms` splits the charged time."""
+    """Totals, and the commands with the most expensive first. `basis_ms` splits the charged time."""
 
     commands: list[CommandSummary] = field(default_factory=list)
     count: int = 0
@@ -43,16 +43,7 @@ def summarize(records: Iterable[Record]) -> Summary:
     summary = Summary()
     rows: dict[str, CommandSummary] = {}
     for record in records:
-        if record.command not in rows:
-            rows[record.command] = CommandSummary(record.command)
-        row = rows[record.command]
-        _add(row, record)
-        row.failed += record.rc != 0
-        row.max_ms = max(row.max_ms, record.charged_ms)
-        if record.basis != row.basis:
-            row.basis = max(row.basis, record.basis, key=BASES.index)
-
-        _add(summary, record)
+        _add_to_row(rows, record, 1, record.rc != 0, record.charged_ms)
         summary.late += record.late
         summary.interrupted += record.interrupted is not None
         summary.faulted += record.fault is not None
@@ -61,26 +52,62 @@ def summarize(records: Iterable[Record]) -> Summary:
         rest = "measured" if record.basis == "measured" else "derived"
         summary.basis_ms[rest] += record.charged_ms - record.assumed_ms
         summary.basis_ms["assumed"] += record.assumed_ms
+    return _totalled(summary, rows)
 
-    summary.commands = sorted(rows.values(), key=lambda row: (-row.charged_ms, row.command))
-    _round(summary)
-    for row in summary.commands:
+
+def add_up(summaries: Iterable[Summary], command: str | None = None) -> Summary:
+    """Return the sum of several. With `command`, the rows and their totals are of it alone."""
+    total = Summary()
+    rows: dict[str, CommandSummary] = {}
+    for summary in summaries:
+        for row in summary.commands:
+            if command in (None, row.command):
+                _add_to_row(rows, row, row.count, row.failed, row.max_ms)
+        for name in ("late", "interrupted", "faulted", "stall_ms", "changes"):
+            setattr(total, name, getattr(total, name) + getattr(summary, name))
+        for basis, ms in summary.basis_ms.items():
+            total.basis_ms[basis] += ms
+    return _totalled(total, rows)
+
+
+def _add_to_row(
+    rows: dict[str, CommandSummary],
+    part: Record | CommandSummary,
+    count: int,
+    failed: int,
+    max_ms: float,
+) -> None:
+    if part.command not in rows:
+        rows[part.command] = CommandSummary(part.command)
+    row = rows[part.command]
+    _add(row, part, count)
+    row.failed += failed
+    row.max_ms = max(row.max_ms, max_ms)
+    if part.basis != row.basis:
+        row.basis = max(row.basis, part.basis, key=BASES.index)
+
+
+def _totalled(summary: Summary, rows: dict[str, CommandSummary]) -> Summary:
+    for row in rows.values():
         _round(row)
         row.mean_ms = round(row.charged_ms / row.count, 6)
+        _add(summary, row, row.count)
+    _round(summary)
+    summary.commands = sorted(rows.values(), key=lambda row: (-row.charged_ms, row.command))
     summary.basis_ms = {basis: round(ms, 6) for basis, ms in summary.basis_ms.items()}
     return summary
 
 
-def _add(total: Summary | CommandSummary, record: Record) -> None:
-    total.count += 1
-    total.charged_ms += record.charged_ms
-    total.delivered_ms += record.delivered_ms
-    if record.charged_mj is not None:
-        total.charged_mj = (total.charged_mj or 0.0) + record.charged_mj
+def _add(total: Summary | CommandSummary, part: Record | CommandSummary, count: int) -> None:
+    total.count += count
+    total.charged_ms += part.charged_ms
+    total.delivered_ms += part.delivered_ms
+    if part.charged_mj is not None:
+        total.charged_mj = (total.charged_mj or 0.0) + part.charged_mj
 
 
 def _round(total: Summary | CommandSummary) -> None:
-    """Drop the dust of floating-point sums: a trace has six decimals."""
+    """Remove the error of floating-point sums: a trace has six decimals."""
     total.charged_ms = round(total.charged_ms, 6)
     total.delivered_ms = round(total.delivered_ms, 6)
     if total.charged_mj is not None:

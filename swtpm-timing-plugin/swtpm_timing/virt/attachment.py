@@ -4,17 +4,17 @@ import libvirt
 
 from swtpm_timing.errors import InputError
 from swtpm_timing.plugin import extension_files
+from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.virt import connection, layout
-from swtpm_timing.virt.domain import metadata, namespaces, tables
-from swtpm_timing.virt.domain.metadata import Settings
+from swtpm_timing.virt.domain import compiling, metadata, namespaces
 
 
 def attach(domain: libvirt.virDomain, settings: Settings) -> None:
     """Give the VM these settings from its next start, if the hook would accept them."""
     require_persistent(domain)
-    tables.compile_for(connection.definition(domain), settings)
-    metadata.manifest_for(connection.definition(domain), settings)
-    element = metadata.without_namespace(settings.element())
+    compiling.compile_for(connection.definition(domain), settings)
+    compiling.manifest_for(connection.definition(domain), settings)
+    element = metadata.without_namespace(settings)
     connection.set_metadata(domain, namespaces.NAMESPACE, namespaces.PREFIX, element)
     _remove(domain, _our_namespaces(domain) - {namespaces.NAMESPACE})
 

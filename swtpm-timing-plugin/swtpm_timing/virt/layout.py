@@ -1,8 +1,11 @@
 """Where the hook, the wrapper and each VM's files are, as libvirtd sees them."""
 
+import os
 import pwd
 import re
 from pathlib import Path
+
+from swtpm_timing._support.accounts import Account
 
 DAEMONS = ("virtqemud", "libvirtd")  # a host runs its VMs under one of these
 
@@ -37,7 +40,7 @@ class VmFiles:
         self.trace = trace
 
         # Written by the hook.
-        self.table = folder / "table"  # the compiled settings; the wrapper preloads if it exists
+        self.settings = folder / "table"  # compiled; the wrapper preloads if it exists
         self.extensions = folder / "extensions"  # their manifest, if the VM has any
         self.source = folder / "source"  # the path of the TPM's state, if the XML chooses it
         self.traced = folder / "traced"  # exists if the plugin is to write the trace
@@ -54,7 +57,7 @@ class VmFiles:
 
         # Written by `attach --live`.
         self.lock = folder / "lock"
-        self.next_table = folder / "table.next"
+        self.next_settings = folder / "table.next"
 
     @classmethod
     def system(cls, uuid: str, root: Path = Path("/")) -> "VmFiles":
@@ -75,6 +78,11 @@ def swtpm_account(root: Path = Path("/")) -> pwd.struct_passwd:
     if CERTIFICATE_AUTHORITY.exists() and (owner := CERTIFICATE_AUTHORITY.stat().st_uid):
         return pwd.getpwuid(owner)
     return pwd.getpwnam("tss")
+
+
+def swtpm_user() -> Account | None:
+    """Return the account for a program that the hook tries on swtpm's behalf; None for its own."""
+    return Account.of(swtpm_account()) if os.geteuid() == 0 else None
 
 
 def under(root: Path, path: Path) -> Path:

@@ -16,9 +16,9 @@ import libvirt
 from swtpm_timing._support import outfile, undo
 from swtpm_timing.errors import Error, InputError
 from swtpm_timing.plugin import compiler
+from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.virt import connection, status
-from swtpm_timing.virt.domain import digest_note, metadata, namespaces, tables
-from swtpm_timing.virt.domain.metadata import Settings
+from swtpm_timing.virt.domain import compiling, digest_note, metadata, namespaces
 from swtpm_timing.virt.layout import VmFiles
 
 
@@ -39,7 +39,7 @@ def locked(files: VmFiles) -> Iterator[None]:
 def change(domain: libvirt.virDomain, amend: Callable[[Settings], Settings]) -> Settings:
     """Give a timed VM `amend` of its present settings from its next command on, and return those.
 
-    Its trace and its bus are those that it started with. Its running XML is changed too, so that
+    Its trace, extensions and other options stay. Its running XML is changed too, so that
     a save or a migration carries the change.
     """
     files = status.files_of(domain)
@@ -50,7 +50,10 @@ def change(domain: libvirt.virDomain, amend: Callable[[Settings], Settings]) -> 
         if not (before := metadata.parse(running)):
             raise _not_timed(domain)
         settings = _changeable_part(before, amend(before))
-        compiled, in_force = tables.compile_for(running, settings), files.table.read_text("utf-8")
+        compiled, in_force = (
+            compiling.compile_for(running, settings),
+            files.settings.read_text("utf-8"),
+        )
         if not compiler.same_plugin_reads(in_force, compiled):
             raise Error(
                 f"{domain.name()} started under another release of swtpm-timing, whose plugin"
@@ -60,15 +63,15 @@ def change(domain: libvirt.virDomain, amend: Callable[[Settings], Settings]) -> 
         uri, uuid = domain.connect().getURI(), domain.UUIDString()
 
         def put_back() -> None:
-            if files.next_table.exists():
+            if files.next_settings.exists():
                 with connection.connect(uri) as own:  # A connection cannot be shared with a child.
                     _set_xml(own.lookupByUUIDString(uuid), before, in_force, extensions)
-                files.next_table.unlink()
+                files.next_settings.unlink()
 
         with undo.on_failure(put_back):
-            outfile.write(files.next_table, compiled.encode(), 0o644)
+            outfile.write(files.next_settings, compiled.encode(), 0o644)
             _set_xml(domain, settings, compiled, extensions)
-            files.next_table.replace(files.table)
+            files.next_settings.replace(files.settings)
     return settings
 
 
@@ -84,13 +87,15 @@ def _changeable_part(before: Settings, asked: Settings) -> Settings:
         raise InputError("a trace cannot begin while the VM runs: use `top`, or restart the VM")
     if asked.extensions not in ((), before.extensions):
         raise InputError("extensions cannot change while the VM runs: leave out --live")
+    for name, _ in asked.other_options.items() - before.other_options.items():
+        raise InputError(f"{name} cannot change while the VM runs: leave out --live")
     return replace(before, profile=asked.profile, options=asked.options, faults=asked.faults)
 
 
 def _set_xml(
     domain: libvirt.virDomain, settings: Settings, compiled: str, extensions: str | None
 ) -> None:
-    element = metadata.without_namespace(settings.element())
+    element = metadata.without_namespace(settings)
     connection.set_metadata(domain, namespaces.NAMESPACE, namespaces.PREFIX, element, live=True)
     note = digest_note.note(compiled, extensions)
     connection.set_metadata(domain, digest_note.NAMESPACE, digest_note.PREFIX, note, live=True)

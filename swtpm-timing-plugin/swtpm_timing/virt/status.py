@@ -13,9 +13,9 @@ import libvirt
 from swtpm_timing.errors import InputError
 from swtpm_timing.plugin import compiler
 from swtpm_timing.plugin.counters import Counters, read
+from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.virt import connection
-from swtpm_timing.virt.domain import metadata, namespaces, tables
-from swtpm_timing.virt.domain.metadata import Settings
+from swtpm_timing.virt.domain import compiling, metadata, namespaces
 from swtpm_timing.virt.layout import REINSTALL, VmFiles
 
 _RESTART = "shut the VM down and start it again"
@@ -70,7 +70,7 @@ def of(domain: libvirt.virDomain) -> Status:
     try:
         definition = connection.definition(domain)
         if configured := metadata.parse(definition):
-            tables.compile_for(definition, configured)
+            compiling.compile_for(definition, configured)
     except InputError as error:
         problems.append(str(error))
     try:
@@ -123,7 +123,7 @@ def _awaits_command(domain: libvirt.virDomain, files: VmFiles, counters: Counter
             return not all(
                 getattr(counters, key) == in_force[key] for key in in_force.keys() & _KEYS
             )
-        is_changing = files.next_table.exists() or _header(files) != in_force
+        is_changing = files.next_settings.exists() or _header(files) != in_force
         if not is_changing or time.monotonic() > deadline:
             raise InputError(
                 "its running XML is not what its TPM runs with, as after `virsh metadata --live`,"
@@ -135,7 +135,7 @@ def _awaits_command(domain: libvirt.virDomain, files: VmFiles, counters: Counter
 def _header(files: VmFiles) -> dict[str, Any]:
     """The plugin ignores compiled settings that are gone or damaged."""
     try:
-        return compiler.header_of(files.table.read_text("utf-8"))
+        return compiler.header_of(files.settings.read_text("utf-8"))
     except (OSError, ValueError):
         return {}
 

@@ -5,15 +5,15 @@
 #include <setjmp.h>
 #include <sys/mman.h>
 
-#include "extension-runner.c" /* NOLINT: to give it a channel without starting a process */
-#include "extension-state.h"
-#include "extension.h"
+#include "compiled.h"
+#include "extension/extension.h"
+#include "extension/runner.c" /* NOLINT: to give it a channel without starting a process */
+#include "extension/state.h"
 #include "fuzz.h"
-#include "intercept.h"
-#include "log.h"
-#include "meter.h"
-#include "price.h"
-#include "tables.h"
+#include "meter/meter.h"
+#include "price/price.h"
+#include "swtpm/intercept.h"
+#include "swtpm/log.h"
 
 #define BUFFER_SIZE 256
 #define OWN_STATE "what libtpms stores"
@@ -118,7 +118,7 @@ static void set_up(void)
 {
     int manifest = memfd_create("manifest", 0);
     char path[NAME_SIZE];
-    char *table = table_with(SAMPLED, "unfit mldsa_sign_44\n");
+    char *text = compiled_with(SAMPLED, "unfit mldsa_sign_44\n");
     size_t bad_line = 0;
     int ends[2];
 
@@ -128,8 +128,8 @@ static void set_up(void)
     callbacks.tpm_nvram_storedata = store;
     callbacks.tpm_nvram_loaddata = load;
     extension_state_attach(&callbacks);
-    pricer = pricer_new(table, &bad_line);
-    free(table);
+    pricer = pricer_new(text, &bad_line);
+    free(text);
     require(pricer && socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends) == 0);
     channel = ends[0];
     runner = ends[1];
@@ -186,7 +186,7 @@ void fuzz_extension(bool tpm2, bool migrated, struct bytes input)
 
     struct bytes request = next_piece();
     request.data = copy_of(request);
-    struct bytes response = extension_run(pricer_table(pricer), tpm2, request);
+    struct bytes response = extension_run(pricer_settings(pricer), tpm2, request);
     require(response.size <= BUFFER_SIZE);
     meter_begin(tpm2, request);
     struct work *work = meter_end(response);

@@ -1,13 +1,13 @@
 /*
  * A libFuzzer target for the code that reads what others wrote. The first byte
- * of an input says whether the rest is a guest's exchange, lines of a table, or
+ * of an input says whether the rest is a guest's exchange, lines of compiled settings, or
  * what the extensions' code reads.
  */
 #include "fuzz.h"
 
-#include "meter.h"
-#include "price.h"
-#include "tables.h"
+#include "compiled.h"
+#include "meter/meter.h"
+#include "price/price.h"
 
 #define WORD_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_:"
 
@@ -26,10 +26,10 @@ static void read_exchange(bool tpm2, const uint8_t *data, size_t size)
     free(request);
 }
 
-static void read_table(bool whole, const uint8_t *data, size_t size)
+static void read_settings(bool whole, const uint8_t *data, size_t size)
 {
     char *lines = strndup((const char *)data, size);
-    char *text = table_with(SAMPLED, lines);
+    char *text = compiled_with(SAMPLED, lines);
     size_t bad_line = 0;
     struct pricer *pricer = pricer_new(whole ? lines : text, &bad_line);
     struct work work = {.command = "X", .variant = "a:b", .idle_ns = 1000000};
@@ -53,7 +53,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (data[0] & 4)
         fuzz_extension(data[0] & 1, data[0] & 2, (struct bytes){data + 1, size - 1});
     else if (data[0] & 2)
-        read_table(data[0] & 1, data + 1, size - 1);
+        read_settings(data[0] & 1, data + 1, size - 1);
     else
         read_exchange(data[0] & 1, data + 1, size - 1);
     return 0;

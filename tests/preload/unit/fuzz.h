@@ -3,7 +3,7 @@
 #include <stdbool.h>
 #include <stdlib.h>
 
-#include "wire.h"
+#include "meter/wire.h"
 
 static inline void require(bool holds)
 {

@@ -1,7 +1,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "meter.h"
+#include "meter/meter.h"
 #include "unit.h"
 
 #define BYTES(text) ((struct bytes){(const uint8_t *)(text), sizeof(text) - 1})

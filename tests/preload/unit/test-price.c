@@ -1,5 +1,5 @@
-#include "price.h"
-#include "tables.h"
+#include "compiled.h"
+#include "price/price.h"
 #include "unit.h"
 
 #define MS INT64_C(1000000)
@@ -11,7 +11,7 @@
 
 static struct pricer *pricer_with(const char *options, const char *lines)
 {
-    char *text = table_with(options, lines);
+    char *text = compiled_with(options, lines);
     size_t bad_line = 0;
     struct pricer *pricer = pricer_new(text, &bad_line);
 
@@ -127,9 +127,9 @@ static void a_damaged_line_is_refused(void **state)
         assert_null(pricer_with(SAMPLED, lines[i]));
 }
 
-static void a_table_that_is_cut_short_is_refused(void **state)
+static void settings_that_are_cut_short_are_refused(void **state)
 {
-    char *text = table_with(SAMPLED, "");
+    char *text = compiled_with(SAMPLED, "");
     size_t bad_line = 0;
 
     (void)state;
@@ -149,7 +149,7 @@ int main(void)
         cmocka_unit_test(idle_time_refills_a_pool_up_to_its_size),
         cmocka_unit_test(a_template_always_costs_the_same),
         cmocka_unit_test(a_damaged_line_is_refused),
-        cmocka_unit_test(a_table_that_is_cut_short_is_refused),
+        cmocka_unit_test(settings_that_are_cut_short_are_refused),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -9,9 +9,9 @@ from fixtures.virsh import run
 from swtpm_timing._support import paths
 from swtpm_timing.errors import InputError
 from swtpm_timing.options import MAX_SCALE, MAX_SEED, MODES, VARIANCES, Options
+from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.virt import layout
 from swtpm_timing.virt.domain import digest_note, metadata
-from swtpm_timing.virt.domain.metadata import Settings
 from swtpm_timing.virt.host import installation
 
 NS = 'xmlns:tpm="urn:swtpm-timing:1"'

@@ -1,40 +1,28 @@
 from dataclasses import replace
+from typing import Any
 
 import click
 
 from swtpm_timing.cli import completion
 from swtpm_timing.cli.connect_option import connect_option
+from swtpm_timing.cli.option_flags import extension_flag, fault_flag, option_flags, profile_flag
 from swtpm_timing.cli.output import warn
-from swtpm_timing.cli.timing_options import fault_option, given_options, timing_options
 from swtpm_timing.errors import InputError
 from swtpm_timing.faults import Fault
-from swtpm_timing.options import Options
+from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.virt import attachment
 from swtpm_timing.virt.connection import connect, definition, find_domain
 from swtpm_timing.virt.domain import metadata
-from swtpm_timing.virt.domain.metadata import Settings
 from swtpm_timing.virt.live import change
 
 
 @click.command()
 @connect_option
 @click.argument("vm", shell_complete=completion.vms)
-@click.option(
-    "--profile",
-    metavar="NAME",
-    help="The chip; see `profiles list`.",
-    shell_complete=completion.profiles,
-)
-@timing_options
-@fault_option
-@click.option(
-    "--extension",
-    "extensions",
-    multiple=True,
-    metavar="NAME",
-    help="Add commands.",
-    shell_complete=completion.extensions,
-)
+@profile_flag("NAME", "The chip to emulate; see `profiles list`.")
+@option_flags()
+@fault_flag
+@extension_flag("NAME")
 @click.option("--trace", is_flag=True, help="Record each command; `status` shows where.")
 @click.option("--live", is_flag=True, help="Change a timed, running VM from its next command on.")
 @click.option("--config", is_flag=True, help="With --live: change its next start too.")
@@ -42,7 +30,7 @@ def command(
     uri: str | None,
     vm: str,
     profile: str | None,
-    options: Options,
+    given: dict[str, Any],
     faults: tuple[Fault, ...],
     extensions: tuple[str, ...],
     trace: bool,
@@ -55,13 +43,11 @@ def command(
     """
 
     def amend(before: Settings | None) -> Settings:
-        if profile:
-            return Settings(profile, options, trace, faults, extensions=extensions)
+        before = Settings(profile) if profile else before
         if not before:
             raise InputError(f"{domain.name()} has no profile yet: name one with --profile")
         return replace(
-            before,
-            options=replace(before.options, **given_options(options)),
+            before.with_options(given),
             trace=trace or before.trace,
             faults=faults or before.faults,
             extensions=extensions or before.extensions,

@@ -1,9 +1,8 @@
-"""swtpm-timing demo"""
-
 import click
 
 from swtpm_timing._support import requirements
-from swtpm_timing.cli import completion, output
+from swtpm_timing.cli import output
+from swtpm_timing.cli.option_flags import profile_flag
 from swtpm_timing.scenarios import definition, runner, wording
 from swtpm_timing.scenarios.results import Result
 from swtpm_timing.virt.lab import temporary_lab
@@ -12,13 +11,7 @@ _STOCK = "instant"
 
 
 @click.command()
-@click.option(
-    "--profile",
-    default="infineon-1.2",
-    show_default=True,
-    help="The chip, by name.",
-    shell_complete=completion.profiles,
-)
+@profile_flag("NAME", "The chip to emulate.", default="infineon-1.2", show_default=True)
 @output.json_option
 def command(profile: str, as_json: bool) -> None:
     """Run sealed storage in VMs, on a stock TPM and on a timed one. Needs root.
@@ -76,6 +69,6 @@ def _print(stock: Result, timed: Result) -> None:
         f"Stock is swtpm under the profile `{_STOCK}`, which traces each command and delays none.",
         "Under TCG swtpm waits a little less than it charges: the virtual bus adds the rest.",
         "The commands are those of create-key, seal and unseal.",
-        "A charge was measured on that chip, derived from its other figures, or only assumed.",
+        "A charge was measured on that chip, derived from its other times, or only assumed.",
     ]
     click.echo("\n" + "\n".join(notes))

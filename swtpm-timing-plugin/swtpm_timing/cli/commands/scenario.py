@@ -1,15 +1,13 @@
-"""swtpm-timing scenario list|run"""
-
 from pathlib import Path
+from typing import Any
 
 import click
 
 from swtpm_timing._support import requirements
 from swtpm_timing.cli import completion, output
-from swtpm_timing.cli.timing_options import timing_options
+from swtpm_timing.cli.option_flags import option_flags, profile_flag
 from swtpm_timing.errors import InputError
 from swtpm_timing.guests.guest import TIMEOUT_S
-from swtpm_timing.options import Options
 from swtpm_timing.pricing import TPM_VERSIONS
 from swtpm_timing.scenarios import definition, runner, wording
 from swtpm_timing.scenarios.results import Result
@@ -52,19 +50,14 @@ def list_(as_json: bool) -> None:
 
 @command.command()
 @click.argument("name", shell_complete=completion.scenarios)
-@click.option(
-    "--profile",
-    metavar="NAME|FILE",
-    help="The chip.  [default: stock swtpm, with no trace]",
-    shell_complete=completion.profiles,
-)
+@profile_flag("NAME|FILE", "The chip to emulate.  [default: stock swtpm, with no trace]")
 @click.option(
     "--tpm-version",
     type=click.Choice(TPM_VERSIONS),
     help="[default: the profile's, or else the scenario's first]",
 )
 @click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Set a parameter.")
-@timing_options
+@option_flags()
 @click.option(
     "--timeout",
     type=click.IntRange(1, 86400),
@@ -84,7 +77,7 @@ def run(
     profile: str | None,
     tpm_version: str | None,
     settings: tuple[str, ...],
-    options: Options,
+    given: dict[str, Any],
     timeout: int,
     keep: Path | None,
     as_json: bool,
@@ -96,7 +89,7 @@ def run(
         if not equals:
             raise InputError(f"--set takes KEY=VALUE, not {setting!r}")
         parameters[key.strip()] = value
-    plan = runner.plan(definition.find(name), profile, tpm_version, parameters, options)
+    plan = runner.plan(definition.find(name), profile, tpm_version, parameters, **given)
     requirements.require(requirements.GUESTS)
     with temporary_lab() as lab:
         result = runner.execute(lab, plan, progress=output.progress, timeout_s=timeout, keep=keep)

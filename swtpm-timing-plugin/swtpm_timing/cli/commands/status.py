@@ -8,9 +8,10 @@ from swtpm_timing.cli.output import json_option, print_json, print_table
 from swtpm_timing.errors import Error
 from swtpm_timing.faults import Fault
 from swtpm_timing.options import Options
+from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.virt import status
 from swtpm_timing.virt.connection import connect, find_domain
-from swtpm_timing.virt.domain.metadata import Settings
+from swtpm_timing.virt.domain import metadata
 
 _HEADERS = ("VM", "state", "next start", "live profile", "commands", "charged ms", "late", "trace")
 
@@ -42,17 +43,17 @@ def _as_json(one: status.Status) -> dict[str, object]:
 
 def _as_row(one: status.Status) -> list[object]:
     asked = running = None
-    if wish := one.configured:
-        asked = _words(wish)
+    if configured := one.configured:
+        asked = _words(configured)
     if live := one.counters:
         faults = tuple(map(Fault.from_spec, live.faults))
         running = _words(Settings(live.profile, Options(**live.options), faults=faults))
         running += " (changes at its next command)" if one.pending else ""
-    figures = [live.commands, live.charged_ms, live.late] if live else [None] * 3
-    return [one.name, "running" if one.running else "shut off", asked, running, *figures, one.trace]
+    totals = [live.commands, live.charged_ms, live.late] if live else [None] * 3
+    return [one.name, "running" if one.running else "shut off", asked, running, *totals, one.trace]
 
 
 def _words(settings: Settings) -> str:
-    attributes = settings.element().attrib
+    attributes = metadata.element(settings).attrib
     words = [attributes.pop("profile"), *map("=".join, attributes.items())]
     return " ".join([*words, *(f"fault={fault}" for fault in settings.faults)])

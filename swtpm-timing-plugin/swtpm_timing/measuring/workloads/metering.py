@@ -42,7 +42,5 @@ def set_up(emulator: Connection, tpm_version: str) -> Iterator[Prepare]:
         with Workbench.on(Tpm2(emulator)) as bench:
             yield partial(prepared, bench)
     else:
-        tpm = Tpm12(emulator)
-        tpm.take_ownership(tpm.create_endorsement_key())
-        with Workbench12.on(tpm, as_owner=True) as bench12:
+        with Workbench12.on(Tpm12.owned(emulator), as_owner=True) as bench12:
             yield bench12.prepared

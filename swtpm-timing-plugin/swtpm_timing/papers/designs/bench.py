@@ -19,8 +19,7 @@ ACCOUNT = Options(mode="account", variance="mean")
 def owned_state() -> Iterator[Path]:
     """Yield the state of a TPM 1.2 that has an owner. The designs' own keys are not in it yet."""
     with swtpm.started("1.2") as stock:
-        tpm = Tpm12(stock.connection)
-        tpm.take_ownership(tpm.create_endorsement_key())
+        Tpm12.owned(stock.connection)
         yield stock.state
 
 

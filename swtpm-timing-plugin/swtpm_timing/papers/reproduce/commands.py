@@ -55,9 +55,7 @@ def measure(mode: str = "delay", repeats: int = 5) -> list[Cell]:
     # The pool is left last, so that an interrupt ends the TPMs that its threads are waiting for.
     with ThreadPoolExecutor(len(names)) as pool, ExitStack() as stack:
         stock = stack.enter_context(swtpm.started("1.2"))
-        tpm = Tpm12(stock.connection)
-        tpm.take_ownership(tpm.create_endorsement_key())
-        material = paper_commands.Material.create(tpm)
+        material = paper_commands.Material.create(Tpm12.owned(stock.connection))
         timed = [
             stack.enter_context(
                 swtpm.started("1.2", profiles.find(name), Options(mode=mode), state=stock.state)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from swtpm_timing import profiles
 from swtpm_timing.options import Options
 from swtpm_timing.plugin import compiler
+from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.pricing import Pricer, Work
 from swtpm_timing.profiles import Profile
 
@@ -31,12 +32,14 @@ class Rank:
 
 
 class Chip:
-    """A profile at one scale, with its tables compiled once."""
+    """A profile at one scale, compiled once."""
 
     def __init__(self, profile: Profile, scale: float) -> None:
         self.profile = profile
-        self._mean = compiler.compile_settings(profile, Options(scale=scale, variance="mean"))
-        self._worst = compiler.compile_settings(profile, Options(scale=scale, variance="worst"))
+        self._mean, self._worst = (
+            compiler.compile_settings(profile, Settings(options=Options(scale=scale, variance=one)))
+            for one in ("mean", "worst")
+        )
 
     def mean_ms(self, works: Iterable[tuple[Work, int]]) -> float:
         pricer = Pricer(self._mean)

@@ -7,9 +7,9 @@ from statistics import fmean, stdev
 
 from scipy.special import stdtrit
 
-from swtpm_timing.pricing import BASES
 from swtpm_timing.scenarios.results import Phase
 from swtpm_timing.studies.results import Finished
+from swtpm_timing.traces import add_up
 
 CONFIDENCE = 0.95
 
@@ -31,7 +31,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class CommandRow:
-    """Means for one run. `max_ms` is the dearest call of any repeat, `basis` the weakest."""
+    """Means for one run. `max_ms` is the slowest call of any repeat, `basis` the weakest."""
 
     command: str
     count: float
@@ -114,36 +114,26 @@ def _phase_ms(run: Finished, phase: Phase) -> float:
 
 
 def _tpm(runs: Sequence[Finished]) -> Tpm:
-    totals = [run.tpm for run in runs]
-    energies = [total.charged_mj for total in totals if total.charged_mj is not None]
+    total = add_up(run.tpm for run in runs)
+
+    def each(amount: float) -> float:
+        return round(amount / len(runs), 6)
+
     return Tpm(
-        count=_mean([total.count for total in totals]),
-        charged_ms=Estimate.of([total.charged_ms for total in totals]),
-        charged_mj=_mean(energies) if energies else None,
-        basis_ms={basis: _mean([total.basis_ms[basis] for total in totals]) for basis in BASES},
-        other_ms=_mean([sum(phase.other_ms or 0.0 for phase in _trusted(run)) for run in runs]),
-        late=sum(total.late for total in totals),
-        commands=_commands(runs),
-    )
-
-
-def _commands(runs: Sequence[Finished]) -> list[CommandRow]:
-    every = [row for run in runs for row in run.tpm.commands]
-    merged = []
-    for command in {row.command for row in every}:
-        rows = [row for row in every if row.command == command]
-        energies = [row.charged_mj for row in rows if row.charged_mj is not None]
-        merged.append(
+        count=each(total.count),
+        charged_ms=Estimate.of([run.tpm.charged_ms for run in runs]),
+        charged_mj=total.charged_mj and each(total.charged_mj),
+        basis_ms={basis: each(ms) for basis, ms in total.basis_ms.items()},
+        other_ms=each(sum(phase.other_ms or 0.0 for run in runs for phase in _trusted(run))),
+        late=total.late,
+        commands=[
             CommandRow(
-                command=command,
-                count=round(sum(row.count for row in rows) / len(runs), 6),
-                charged_ms=round(sum(row.charged_ms for row in rows) / len(runs), 6),
-                max_ms=max(row.max_ms for row in rows),
-                charged_mj=round(sum(energies) / len(runs), 6) if energies else None,
-                basis=max((row.basis for row in rows), key=BASES.index),
+                *(row.command, each(row.count), each(row.charged_ms), row.max_ms),
+                *(row.charged_mj and each(row.charged_mj), row.basis),
             )
-        )
-    return sorted(merged, key=lambda row: (-row.charged_ms, row.command))
+            for row in total.commands
+        ],
+    )
 
 
 def _phases(runs: Sequence[Finished]) -> list[PhaseRow]:

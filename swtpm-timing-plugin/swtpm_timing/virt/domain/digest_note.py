@@ -1,4 +1,4 @@
-"""The note, in a running VM's XML, of the figures that it runs with. A migration carries it."""
+"""The note, in a running VM's XML, of the digest of its profile. A migration carries it."""
 
 import re
 from xml.etree import ElementTree
@@ -10,13 +10,14 @@ from swtpm_timing.plugin import compiler
 
 FORMAT = 1
 # Outside `namespaces.PATTERN`: a note that was copied into a definition asks for nothing.
+# Saved VMs hold this name, so it can never change.
 _FAMILY = "urn:timed-swtpm:figures:"
 NAMESPACE = f"{_FAMILY}{FORMAT}"
 PREFIX = "figures"
 
 
 def note(compiled: str, extensions_digest: str | None) -> str:
-    """Return the element for a table, as libvirt takes it: without its namespace."""
+    """Return the element for compiled settings, as libvirt takes it: without its namespace."""
     header = compiler.header_of(compiled)
     running = Element("running", profile=header["profile"], digest=header["digest"])
     if extensions_digest:
@@ -28,14 +29,14 @@ def noted(domain: Element) -> dict[str, str]:
     """Return the attributes of the note in a domain's XML, if it has one."""
     for node in domain.iterfind("metadata/*"):
         if ours := re.fullmatch(rf"{{{_FAMILY}([0-9]{{1,9}})}}running", node.tag):
-            with blamed("the VM's note of its figures"):
+            with blamed("the VM's note of its profile's digest"):
                 formats.require_known(int(ours[1]), FORMAT)
             return node.attrib
     return {}
 
 
 def require_same(arriving: Element, compiled: str, extensions_digest: str | None) -> None:
-    """Refuse a VM that ran with other figures, or other extensions, under the same names."""
+    """Refuse a VM that ran with other costs, or other extensions, under the same names."""
     here, there = compiler.header_of(compiled), noted(arriving)
     if there.get("profile") != here["profile"]:
         return

@@ -29,23 +29,28 @@ def compiled(domain: Element, run_folder: Path) -> Compiled:
     request = _request(domain)
     entry = run_folder / ".compiled" / str(zlib.crc32(request.encode()) % _MAX_ENTRIES)
     with contextlib.suppress(OSError, EOFError, ValueError, TypeError):
-        kept_request, stamps, table, is_traced = marshal.loads(entry.read_bytes())
+        kept_request, stamps, text, is_traced = marshal.loads(entry.read_bytes())
         if kept_request == request and all(_stamp(path) == stamps[path] for path in stamps):
-            return table, is_traced, None
+            return text, is_traced, None
 
+    from swtpm_timing import profiles
     from swtpm_timing._support import outfile
-    from swtpm_timing.virt.hook.compiling import compile_element
+    from swtpm_timing.virt.domain import compiling, metadata
 
     began_ns = time.time_ns()
-    (table, is_traced, manifest), profile_files = compile_element(domain)
-    folders = (*paths.PROFILE_FOLDERS, *(file.parent for file in profile_files))
-    inputs = (*profile_files, *folders, paths.PRICE_LIBRARY)
+    settings = metadata.parse(domain)
+    assert settings, "the hook has seen an element of ours"
+    profile = profiles.find(settings.profile)
+    text = compiling.compile_for(domain, settings, profile)
+    manifest = compiling.manifest_for(domain, settings, layout.swtpm_user())
+    files = [one.path for one in profile.lineage if one.path]
+    inputs = (*files, *(file.parent for file in files), *paths.PROFILE_FOLDERS, paths.PRICE_LIBRARY)
     stamps = {str(path): _stamp(str(path)) for path in inputs}
     # Extensions are loaded at every start, so that a broken one stops it.
     if not manifest and all(not one or one[0] < began_ns - _SETTLED_NS for one in stamps.values()):
         layout.make_folder(entry.parent)
-        outfile.write(entry, marshal.dumps((request, stamps, table, is_traced)), 0o600)
-    return table, is_traced, manifest
+        outfile.write(entry, marshal.dumps((request, stamps, text, settings.trace)), 0o600)
+    return text, settings.trace, manifest
 
 
 def _request(domain: Element) -> str:

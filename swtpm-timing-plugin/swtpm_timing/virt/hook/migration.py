@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 
 from swtpm_timing.errors import Error
 from swtpm_timing.plugin import extension_files
-from swtpm_timing.virt.domain import digest_note, metadata, tables
+from swtpm_timing.virt.domain import compiling, digest_note, metadata
 from swtpm_timing.virt.layout import VmFiles
 
 _RETRY_S = 1
@@ -16,7 +16,7 @@ _RETRY_S = 1
 
 def check_arrival(domain: Element) -> None:
     if settings := metadata.parse(domain):
-        compiled = tables.compile_for(domain, settings)
+        compiled = compiling.compile_for(domain, settings)
         digest_note.require_same(domain, compiled, extension_files.digest(settings.extensions))
 
 
@@ -36,7 +36,7 @@ def note_digest(domain: Element, files: VmFiles, swtpm_pid: int, status_folder: 
         # libvirt gives up on the call after 30 s, which an incoming migration may outlast.
         with contextlib.suppress(Error), connection.connect(uri) as daemon, live.locked(files):
             vm = daemon.lookupByUUIDString(domain.findtext("uuid"))
-            note = digest_note.note(files.table.read_text("utf-8"), extensions)
+            note = digest_note.note(files.settings.read_text("utf-8"), extensions)
             connection.set_metadata(vm, digest_note.NAMESPACE, digest_note.PREFIX, note, live=True)
             return
         if select.select([swtpm], [], [], _RETRY_S)[0]:

@@ -13,7 +13,7 @@ from swtpm_timing.virt.layout import VmFiles
 def prepare(domain: Element, files: VmFiles) -> None:
     is_root = os.geteuid() == 0
     owner = layout.swtpm_account().pw_uid if is_root else os.geteuid()
-    table, is_traced, manifest = cache.compiled(domain, files.folder.parent)
+    compiled, is_traced, manifest = cache.compiled(domain, files.folder.parent)
     if not layout.WRAPPER.exists():
         raise Error(f"the wrapper {layout.WRAPPER} is missing: {layout.REINSTALL}")
 
@@ -35,7 +35,7 @@ def prepare(domain: Element, files: VmFiles) -> None:
         _create(files.crb)
     if (source := domain.find("devices/tpm/backend/source[@path]")) is not None:
         _create(files.source, f"{source.get('path')}\n")
-    _create(files.table, table)
+    _create(files.settings, compiled)
     if not is_root:
         from swtpm_timing.virt import selinux
 

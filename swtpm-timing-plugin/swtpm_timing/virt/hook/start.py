@@ -47,12 +47,10 @@ def _reports_in(files: VmFiles, within_s: float) -> bool:
 def _try_loading_the_plugin() -> None:
     """The dynamic loader's complaint is lost in the VM's swtpm, so provoke it again."""
     from swtpm_timing._support import stock
-    from swtpm_timing._support.accounts import Account
     from swtpm_timing.plugin import preloading
 
-    user = Account.of(layout.swtpm_account()) if os.geteuid() == 0 else None
     try:
-        preloading.probe(stock.swtpm(), library=layout.LIBRARY, user=user)
+        preloading.probe(stock.swtpm(), library=layout.LIBRARY, user=layout.swtpm_user())
     except preloading.NotLoadedError as error:
         raise Error(f"{error} ({layout.REINSTALL})") from None
 

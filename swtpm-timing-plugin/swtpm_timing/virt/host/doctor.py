@@ -10,9 +10,9 @@ import libvirt
 
 from swtpm_timing._support import paths, stock
 from swtpm_timing.errors import Error, InputError
+from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.virt import connection, layout, selinux, status
 from swtpm_timing.virt.domain import metadata
-from swtpm_timing.virt.domain.metadata import Settings
 from swtpm_timing.virt.host import apparmor, probe
 from swtpm_timing.virt.layout import REINSTALL
 

@@ -12,8 +12,9 @@ from xml.etree import ElementTree
 import libvirt
 
 from swtpm_timing.errors import Error
+from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.virt import connection, diskless, layout, status
-from swtpm_timing.virt.domain.metadata import Settings
+from swtpm_timing.virt.domain import metadata
 from swtpm_timing.virt.host import denials
 
 TIMED = Settings("instant", trace=True)
@@ -69,7 +70,7 @@ class Probe:
                 root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
                 files = layout.VmFiles.session(self.uuid)
             stack.callback(files.trace.unlink, missing_ok=True)
-            timing = settings.element() if settings else None
+            timing = metadata.element(settings) if settings else None
             xml = stack.enter_context(
                 diskless.definition(self.name, version, timing, root, self.uuid)
             )

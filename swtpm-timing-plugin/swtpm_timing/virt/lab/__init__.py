@@ -150,8 +150,8 @@ class Lab:
     def _wait_for_libvirtd(self) -> None:
         def answers() -> bool:
             if not self.running:
-                last_words = self.log.read_text(errors="replace").strip().splitlines()[-3:]
-                raise Error("\n".join(["the lab did not start:", *last_words]))
+                console_tail = self.log.read_text(errors="replace").strip().splitlines()[-3:]
+                raise Error("\n".join(["the lab did not start:", *console_tail]))
             with contextlib.suppress(Error), connect(self.uri):
                 return True
             return False

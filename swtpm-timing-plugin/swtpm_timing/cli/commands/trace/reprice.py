@@ -1,15 +1,16 @@
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import click
 
 from swtpm_timing import profiles, traces
 from swtpm_timing._support.outfile import replacing
 from swtpm_timing.cli import completion
+from swtpm_timing.cli.option_flags import option_flags
 from swtpm_timing.cli.output import json_option, print_json, print_table, warn
-from swtpm_timing.cli.timing_options import given_options, timing_options
 from swtpm_timing.errors import InputError
-from swtpm_timing.options import Options
+from swtpm_timing.options import PRICING_OPTIONS
 from swtpm_timing.pricing import BASES
 from swtpm_timing.profiles import Profile
 from swtpm_timing.traces.export import write_trace
@@ -27,14 +28,14 @@ from swtpm_timing.traces.repricing import repriced_header
     shell_complete=completion.profiles,
 )
 @click.option("--all", "everything", is_flag=True, help="Every chip of the trace's TPM version.")
-@timing_options
+@option_flags(PRICING_OPTIONS)
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="Write the repriced trace.")
 @json_option
 def command(
     file: Path,
     names: tuple[str, ...],
     everything: bool,
-    options: Options,
+    given: dict[str, Any],
     output: Path | None,
     as_json: bool,
 ) -> None:
@@ -43,7 +44,7 @@ def command(
     The profile and each option that you leave out are the trace's own.
     """
     trace = traces.read(file)
-    options = replace(trace.options, **given_options(options))
+    options = replace(trace.options, **given)
     chips = _chips(trace, names, everything)
     if output:
         if len(chips) != 1 or (output.exists() and output.samefile(file)):
@@ -78,7 +79,7 @@ def _chips(trace: traces.Trace, names: tuple[str, ...], everything: bool) -> lis
     if not chips:
         chips = [profiles.find(trace.header["profile"])]
         if profiles.digest(chips[0]) != trace.header["digest"]:
-            warn(f"the figures of {chips[0].name} are not those that this trace was charged by")
+            warn(f"the profile {chips[0].name} has changed since this trace was recorded")
     for chip in chips:
         chip.require_version(version)
     return chips

@@ -1,0 +1,99 @@
+/*
+ * A profile and its options, as swtpm_timing/plugin/compiler.py writes them. Python has already
+ * checked the costs and filled in those that the profile lacks. This side only refuses text that is
+ * damaged or of another version. docs/architecture.md has the format.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "meter/work.h"
+
+#define SETTINGS_MAX_BYTES (4 << 20)
+#define MAX_HEADER_BYTES 3072
+#define MAX_FAULTS 16
+
+enum basis { BASIS_MEASURED, BASIS_DERIVED, BASIS_ASSUMED, BASIS_COUNT };
+enum variance { VARIANCE_SAMPLED, VARIANCE_MEAN, VARIANCE_WORST, VARIANCE_COUNT };
+enum tpm_version { TPM_EITHER, TPM_1_2, TPM_2_0, TPM_VERSION_COUNT };
+enum answer {
+    ANSWER_NONE,
+    ANSWER_RETRY,
+    ANSWER_TESTING,
+    ANSWER_YIELDED,
+    ANSWER_NV_RATE,
+    ANSWER_COUNT
+};
+
+extern const char *const answer_names[ANSWER_COUNT];
+extern const char *const basis_names[BASIS_COUNT];
+extern const char *const tpm_version_names[TPM_VERSION_COUNT];
+
+/* A quantile function, straight between its points. With no points, nothing varies. */
+struct spread {
+    size_t count;
+    struct point {
+        double probability;
+        double ratio; /* to the mean */
+    } * points;
+};
+
+struct amount {
+    double ms;
+    double mj;
+};
+
+/* What one op costs. */
+struct cost {
+    enum basis basis;
+    struct amount mean;
+    unsigned parts;       /* each is drawn by itself: the two primes of an RSA key */
+    unsigned pool_primes; /* how many parts the chip can do ahead while it is idle */
+    struct spread spread; /* of one part */
+    bool exceeds_ram;     /* an extension's command that needs this op fails */
+};
+
+/* The correction to a command whose whole time is known. */
+struct rule {
+    const char *command;
+    const char *variant;
+    enum basis basis;
+    struct amount correction;
+    struct amount per_in_byte;
+    double work_ms; /* the price of the work that was measured, without the correction */
+    struct spread spread;
+};
+
+struct fault {
+    const char *command; /* "*" for any */
+    int64_t stall_ns;
+    enum answer answer;
+    uint64_t nth; /* 0 for every time */
+    double probability;
+};
+
+struct settings {
+    char *text;         /* every string here points into it */
+    const char *header; /* JSON members that name the profile and the options */
+    enum tpm_version tpm_version;
+    uint64_t seed;
+    double scale;
+    bool delay;
+    enum variance variance;
+    bool has_energy;
+    struct cost costs[OP_COUNT];
+    size_t rule_count;
+    struct rule *rules;
+    int64_t bus_ns; /* taken off each wait */
+    uint64_t trace_limit;
+    size_t fault_count;
+    struct fault faults[MAX_FAULTS];
+};
+
+/* Returns NULL, and the number of the bad line, unless the text is whole. */
+struct settings *settings_parse(const char *text, size_t *bad_line);
+void settings_free(struct settings *settings);
+
+bool settings_fit(const struct settings *settings, enum tpm_version tpm_version);

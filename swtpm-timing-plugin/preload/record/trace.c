@@ -1,0 +1,162 @@
+/*
+ * A line of JSON for each command; docs/formats.md describes it. Every string
+ * written here is the plugin's own or comes from the compiled settings.
+ *
+ * Lines go to the trace, and to a small ring of the latest for `top`. A trace
+ * ends for good at its limit or at the first write that fails, so it never has a gap.
+ */
+#include "record/trace.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <openssl/crypto.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "common/clock.h"
+#include "record/output.h"
+#include "swtpm/log.h"
+
+#define TRACE_FORMAT 1
+#define RING_SLOTS 256
+#define RING_SLOT_SIZE 1024
+
+/* Nanoseconds as milliseconds, exactly. */
+#define MS_FORMAT "%" PRId64 ".%06" PRId64
+#define MS(ns) (ns) / NS_PER_MS, (ns) % NS_PER_MS
+
+static int trace_fd = -1;
+static int ring_fd = -1;
+static uint64_t trace_size;
+static const char *end_cause;
+static struct text line;
+
+void trace_open(void)
+{
+    trace_fd = output_open("SWTPM_TIMING_TRACE", O_APPEND);
+    ring_fd = output_open("SWTPM_TIMING_RECENT", O_TRUNC);
+}
+
+const char *trace_end_cause(void)
+{
+    return end_cause;
+}
+
+static bool write_line(void)
+{
+    if (end_cause)
+        return false;
+    ssize_t written = write(trace_fd, line.data, line.size);
+    trace_size += line.size;
+    if (written == (ssize_t)line.size)
+        return true;
+    if (written < 0 && errno == EAGAIN)
+        log_line("the trace has ended, because its reader does not keep up");
+    else
+        log_line("the trace has ended: %s", strerror(written < 0 ? errno : ENOSPC));
+    end_cause = "error";
+    return false;
+}
+
+void trace_start(const struct settings *settings, enum tpm_version tpm_version,
+                 uint32_t libtpms_version)
+{
+    if (trace_fd < 0)
+        return;
+    line.size = 0;
+    text_append(&line,
+                "{\"format\":%d,%s,\"tpm_version\":\"%s\",\"versions\":{\"swtpm-timing\":\"%s\","
+                "\"libtpms\":\"%u.%u.%u\",\"openssl\":\"%s\"}}\n",
+                TRACE_FORMAT, settings->header, tpm_version_names[tpm_version],
+                SWTPM_TIMING_VERSION, libtpms_version >> 16, libtpms_version >> 8 & 0xff,
+                libtpms_version & 0xff, OpenSSL_version(OPENSSL_VERSION_STRING));
+    write_line();
+}
+
+static void append_work(const struct work *work)
+{
+    const char *separator = "";
+
+    text_append(&line, ",\"command\":\"%s\"", work->command);
+    if (work->variant[0])
+        text_append(&line, ",\"variant\":\"%s\"", work->variant);
+    if (work->template_id)
+        text_append(&line, ",\"template\":\"%08" PRIx32 "\"", work->template_id);
+    text_append(&line,
+                ",\"rc\":%" PRIu32 ",\"in_bytes\":%" PRIu32 ",\"out_bytes\":%" PRIu32 ",\"ops\":{",
+                work->rc, work->counts[OP_IN_BYTE], work->counts[OP_OUT_BYTE]);
+    for (int op = OP_OUT_BYTE + 1; op < OP_COUNT; op++) {
+        if (work->counts[op]) {
+            text_append(&line, "%s\"%s\":%" PRIu32, separator, op_names[op], work->counts[op]);
+            separator = ",";
+        }
+    }
+    text_append(&line, "},\"idle_ms\":" MS_FORMAT, MS(work->idle_ns));
+}
+
+static void append_charge(const struct settings *settings, const struct charge *charge)
+{
+    text_append(&line, ",\"charged_ms\":" MS_FORMAT ",\"basis\":\"%s\"", MS(charge->ns),
+                basis_names[charge->basis]);
+    if (charge->assumed_ns)
+        text_append(&line, ",\"assumed_ms\":" MS_FORMAT, MS(charge->assumed_ns));
+    if (settings->has_energy)
+        text_append(&line, ",\"charged_mj\":%.6f", charge->mj);
+}
+
+void trace_prepare(const struct settings *settings, const struct entry *entry)
+{
+    if (trace_fd < 0 && ring_fd < 0)
+        return;
+
+    int64_t unix_ns = clock_ns(CLOCK_REALTIME) - (clock_ns(CLOCK_MONOTONIC) - entry->arrival_ns);
+    line.size = 0;
+    text_append(&line, "{\"seq\":%" PRIu64 ",\"time\":%" PRId64 ".%06" PRId64, entry->seq,
+                unix_ns / NS_PER_S, unix_ns % NS_PER_S / 1000);
+    append_work(entry->work);
+    append_charge(settings, &entry->charge);
+    if (entry->injection.answer != ANSWER_NONE)
+        text_append(&line, ",\"fault\":\"%s\"", answer_names[entry->injection.answer]);
+    else if (entry->injection.stall_ns)
+        text_append(&line, ",\"fault\":\"stall\"");
+    if (entry->injection.stall_ns)
+        text_append(&line, ",\"stall_ms\":" MS_FORMAT, MS(entry->injection.stall_ns));
+}
+
+/* A slot is a line padded with spaces. One too long for it shows as damaged, and is skipped. */
+static void write_to_ring(uint64_t seq)
+{
+    struct text slot;
+
+    slot.size = 0;
+    text_append(&slot, "%.*s}%*s", (int)line.size, line.data, RING_SLOT_SIZE, "");
+    slot.size = RING_SLOT_SIZE;
+    slot.data[RING_SLOT_SIZE - 1] = '\n';
+    output_overwrite(ring_fd, &slot, seq % RING_SLOTS * RING_SLOT_SIZE);
+}
+
+bool trace_finish(const struct settings *settings, const struct entry *entry,
+                  const struct delivery *delivery)
+{
+    if (trace_fd < 0 && ring_fd < 0)
+        return true;
+    text_append(&line, ",\"delivered_ms\":" MS_FORMAT, MS(delivery->ns));
+    if (delivery->late)
+        text_append(&line, ",\"late\":true");
+    if (delivery->interrupted)
+        text_append(&line, ",\"interrupted\":\"%s\"", delivery->interrupted);
+    if (ring_fd >= 0)
+        write_to_ring(entry->seq);
+    if (trace_fd < 0)
+        return true;
+
+    bool is_last = trace_size + 2 * sizeof line.data > settings->trace_limit;
+    if (entry->new_settings)
+        text_append(&line, ",\"changed\":{%s}", settings->header);
+    text_append(&line, "%s}\n", is_last ? ",\"last\":true" : "");
+    bool written = write_line();
+    if (written && is_last)
+        end_cause = "limit";
+    return written;
+}

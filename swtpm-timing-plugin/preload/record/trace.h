@@ -1,0 +1,40 @@
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "admit/fault.h"
+#include "meter/work.h"
+#include "price/price.h"
+
+/* One command, as it is known before the wait. */
+struct entry {
+    uint64_t seq;
+    int64_t arrival_ns;
+    const struct work *work;
+    struct charge charge;
+    struct injection injection;
+    bool new_settings;
+};
+
+struct delivery {
+    int64_t ns; /* from the command's arrival to the release of its reply */
+    bool late;
+    const char *interrupted; /* why the wait ended early, or NULL */
+};
+
+/* Call before swtpm drops its privileges. */
+void trace_open(void);
+
+void trace_start(const struct settings *settings, enum tpm_version tpm_version,
+                 uint32_t libtpms_version);
+
+/* A line is prepared before the wait, so that little is left to do between deadline and reply. */
+void trace_prepare(const struct settings *settings, const struct entry *entry);
+
+/* Returns false if there is a trace and it lacks this line. */
+bool trace_finish(const struct settings *settings, const struct entry *entry,
+                  const struct delivery *delivery);
+
+/* Returns why the trace has ended, "limit" or "error"; or NULL while it goes on. */
+const char *trace_end_cause(void);

@@ -1,0 +1,68 @@
+"""The flags for the options of a timed TPM."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from swtpm_timing.cli import completion
+from swtpm_timing.faults import Fault
+from swtpm_timing.options import Option
+from swtpm_timing.plugin.settings import OPTIONS
+
+_Command = Callable[..., None]
+
+
+def option_flags(options: Mapping[str, Option] = OPTIONS) -> Callable[[_Command], _Command]:
+    """Add a flag for each option. The command gets those that the user typed, as `given`."""
+
+    def decorate(command: _Command) -> _Command:
+        @functools.wraps(command)
+        def with_given(**arguments: Any) -> None:
+            source = click.get_current_context().get_parameter_source
+            values = {name: arguments.pop(name) for name in options}
+            given = {k: v for k, v in values.items() if source(k) != ParameterSource.DEFAULT}
+            command(given=given, **arguments)
+
+        decorated: _Command = with_given
+        for one in reversed(list(options.values())):
+            flag = one.name.replace("_", "-")
+            decorated = click.option(
+                f"--{flag}/--no-{flag}" if one.kind is bool else f"--{flag}",
+                type=click.Choice(one.choices) if one.choices else one.kind,
+                default=one.default,
+                show_default=one.kind is not bool,
+                help=one.help,
+            )(decorated)
+        return decorated
+
+    return decorate
+
+
+def profile_flag(metavar: str, help: str, **more: Any) -> Callable[[_Command], _Command]:
+    return click.option(
+        "--profile", metavar=metavar, help=help, shell_complete=completion.profiles, **more
+    )
+
+
+def extension_flag(metavar: str) -> Callable[[_Command], _Command]:
+    return click.option(
+        "--extension",
+        "extensions",
+        multiple=True,
+        metavar=metavar,
+        help="Add the commands of an extension.",
+        shell_complete=completion.extensions,
+    )
+
+
+fault_flag = click.option(
+    "--fault",
+    "faults",
+    type=Fault.from_spec,
+    multiple=True,
+    metavar="SPEC",
+    help="COMMAND,stall_ms=N or COMMAND,answer=retry; add ,nth=N or ,probability=P.",
+)
