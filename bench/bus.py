@@ -16,6 +16,7 @@ from swtpm_timing.options import Options
 from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.virt import live, status
 from swtpm_timing.virt.connection import connect
+from swtpm_timing.virt.domain import metadata
 from swtpm_timing.virt.lab import Lab, temporary_lab
 
 PROFILE = "infineon-slb9670-7.85"
@@ -46,7 +47,7 @@ def _measure(lab: Lab, interface: str) -> list[Result]:
     with bare_guest.running(lab, interface, None) as guest:
         stock_ms = median(_inside_ms(guest, 201))
     results, offsets_ms = [], []
-    timing = Settings("instant", trace=True).element()
+    timing = metadata.element(Settings("instant", trace=True))
     with bare_guest.running(lab, interface, timing) as guest:
         unscaled_ms = _timed(guest, 1, 1)[0][1].charged_ms
         for chip_ms, rounds in ROUNDS.items():

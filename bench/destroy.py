@@ -15,6 +15,7 @@ from swtpm_timing import traces
 from swtpm_timing.cli.output import warn
 from swtpm_timing.errors import Error
 from swtpm_timing.options import Options
+from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.virt import diskless
 from swtpm_timing.virt.connection import connect
 from swtpm_timing.virt.domain import metadata
@@ -48,7 +49,7 @@ def _first_command(lab: Lab, options: Options) -> tuple[float, traces.Record]:
     # A command is traced only when it ends, so one cannot wait for it to begin. On a busy host the
     # firmware may not have sent it yet: then the trace stays empty, and the next try waits longer.
     for pause_s in (1, 4, 16):
-        with _running(lab, metadata.Settings("infineon-1.2", options, True).element()) as (
+        with _running(lab, metadata.element(Settings("infineon-1.2", options, True))) as (
             domain,
             trace,
         ):

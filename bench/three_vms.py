@@ -11,6 +11,7 @@ from swtpm_timing import traces
 from swtpm_timing.guests import machines, network
 from swtpm_timing.guests.guest import Guest
 from swtpm_timing.options import Options
+from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.scenarios import definition, runner
 from swtpm_timing.virt.domain import metadata
 from swtpm_timing.virt.lab import Lab
@@ -35,9 +36,7 @@ def running(lab: Lab) -> Iterator[dict[str, Guest]]:
         guests = {}
         for name, link in network.links(list(PROFILES)).items():
             profile = PROFILES[name]
-            timing = (
-                metadata.Settings(profile, Options(), trace=True).element() if profile else None
-            )
+            timing = metadata.element(Settings(profile, Options(), trace=True)) if profile else None
             guests[name] = stack.enter_context(machines.restored(lab, states[name], timing, link))
         guests["stock"].run(f"{_VAULT} create-key")
         yield guests

@@ -15,6 +15,7 @@ from swtpm_timing.guests.virsh import virsh
 from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.virt import diskless, layout
 from swtpm_timing.virt.connection import connect
+from swtpm_timing.virt.domain import metadata
 from swtpm_timing.virt.lab import Lab, temporary_lab
 
 _PROFILE = "infineon-slb9670"
@@ -55,7 +56,7 @@ def run() -> list[Result]:
 
 
 def _define(stack: contextlib.ExitStack, lab: Lab, name: str, settings: Settings | None) -> str:
-    timing = settings.element() if settings else None
+    timing = metadata.element(settings) if settings else None
     xml = stack.enter_context(diskless.definition(name, "2.0", timing, lab.root))
     with connect(lab.uri) as daemon:
         daemon.defineXML(ElementTree.tostring(xml, encoding="unicode"))

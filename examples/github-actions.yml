@@ -1,5 +1,5 @@
 ---
-# Fails a pull request that makes the TPM's work dearer. Copy it to .github/workflows/tpm.yml, and
+# Fails a pull request that makes the TPM's work slower. Copy it to .github/workflows/tpm.yml, and
 # set the repository variables SWTPM_TIMING_GIT and SWTPM_TIMING_REF to where swtpm-timing is
 # cloned from, and to the release to use. The study is tpm/study.toml, best with mode = "account"
 # and variance = "mean". Merge the study first: the job needs it in the base too.

@@ -1,7 +1,7 @@
 """The TPM oracle of Gunupudi and Tate (SPECTS 2010, section VI): a shared, secret HMAC key.
 
-The key can migrate only to the storage keys on a list that is fixed when it is made. libtpms lends
-its private keys to no new command, so the oracle has a storage key and an identity key of its own.
+The key can migrate only to the storage keys on a list that is fixed when it is made. libtpms gives
+no new command its private keys, so the oracle has a storage key and an identity key of its own.
 Neither needs authorisation. The owner's consent is the two stock commands, which are watched here.
 """
 

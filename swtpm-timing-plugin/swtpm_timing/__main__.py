@@ -1,4 +1,4 @@
-"""The program. It stands outside `cli`, which may fail to import for want of a library."""
+"""The entry point. It is outside `cli`, whose import fails if a library is missing."""
 
 import sys
 

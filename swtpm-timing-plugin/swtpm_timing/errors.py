@@ -1,4 +1,4 @@
-"""The ways to fail. Each carries one message that names the cause and the fix."""
+"""The package's exceptions. Each carries one message that names the cause and the fix."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

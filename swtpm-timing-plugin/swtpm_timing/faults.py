@@ -20,7 +20,7 @@ _TYPES = {"command": str, "stall_ms": float, "answer": str, "nth": int, "probabi
 class Fault:
     """Stalls a command, answers it with a warning without running it, or both.
 
-    It strikes every time, only the `nth` time, or each time with a seeded `probability`.
+    It applies every time, only the `nth` time, or each time with a seeded `probability`.
     """
 
     command: str
@@ -85,7 +85,7 @@ class Fault:
         return settings.removeprefix("command=")
 
     def require_version(self, tpm_version: str) -> None:
-        """Refuse a fault that could never strike."""
+        """Refuse a fault that could never apply."""
         if self.command != ANY_COMMAND and version_of(self.command) != tpm_version:
             raise self._error(f"a TPM {tpm_version} has no such command")
 

@@ -7,6 +7,9 @@ from typing import Any
 
 from swtpm_timing.errors import InputError, suggestion
 
+MODES = ("delay", "account")
+MAX_SEED = 2**64 - 1
+
 _SWITCH = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
 
 
@@ -46,11 +49,9 @@ class Options:
     Stored results are identified by these four, so a new option belongs in `plugin.Settings`.
     """
 
-    seed: int = option(0, "Seed of the sampled times.", most=2**64 - 1)
+    seed: int = option(0, "Seed of the sampled times.", most=MAX_SEED)
     scale: float = option(1.0, "Multiply every charge by this.", most=10**6)
-    mode: str = option(
-        "delay", "Wait (delay), or only price and trace (account).", choices=("delay", "account")
-    )
+    mode: str = option("delay", "Wait (delay), or only price and trace (account).", choices=MODES)
     variance: str = option(
         "sampled",
         "Draw each time, or take its mean or its worst.",

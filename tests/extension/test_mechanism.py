@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from fixtures.tpms import COMMAND, cli
+from fixtures.cli import COMMAND, cli
 from swtpm_timing import profiles, traces
 from swtpm_timing.options import Options
 from swtpm_timing.tpm import swtpm

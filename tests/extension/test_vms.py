@@ -4,15 +4,17 @@ from xml.etree import ElementTree
 
 import pytest
 
-from fixtures.virsh import run, succeed, swtpm_timing, timing, virsh
+from fixtures.cli import swtpm_timing
+from fixtures.virsh import run, succeed, timing, virsh
 from swtpm_timing.errors import InputError
 from swtpm_timing.guests import device, machines
 from swtpm_timing.guests.guest import Guest
 from swtpm_timing.options import Options
 from swtpm_timing.papers.designs.tree_counters import TreeCounters
+from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.scenarios import definition, runner
 from swtpm_timing.tpm.wire import TpmError
-from swtpm_timing.virt.domain import metadata
+from swtpm_timing.virt.domain import compiling, metadata
 
 ACCOUNT = Options(mode="account")
 
@@ -39,7 +41,7 @@ def test_the_xml_takes_only_known_names(child, message):
     )
     domain[0].append(with_child(child))
     with pytest.raises(InputError, match=message):
-        metadata.manifest_for(domain, metadata.parse(domain))
+        compiling.manifest_for(domain, metadata.parse(domain))
 
 
 def test_stock_swtpm_cannot_run_a_scenario_that_needs_an_extension():
@@ -58,7 +60,7 @@ def test_a_vm_does_not_start_without_its_extension(lab, define):
 
 @pytest.mark.vm
 def test_state_survives_virsh_save(lab, saved_guest, tmp_path):
-    element = metadata.Settings("instant", trace=True, extensions=("hash-tree",)).element()
+    element = metadata.element(Settings("instant", trace=True, extensions=("hash-tree",)))
     with machines.restored(lab, saved_guest, element) as guest:
         with device.opened(guest) as connection:
             tree = TreeCounters(connection, 2)

@@ -7,7 +7,7 @@ from dataclasses import astuple
 
 import pytest
 
-from fixtures.studies import study
+from fixtures.cli import study
 from swtpm_timing import profiles, traces
 from swtpm_timing.errors import InputError
 from swtpm_timing.options import Options
@@ -101,7 +101,7 @@ def test_a_study_resumes_with_nothing_to_run(samples):
 def test_results_report_and_compare(samples, monkeypatch):
     monkeypatch.setattr(profiles, "names", list)  # Ranking every chip takes seconds.
     results = samples / "results"
-    report = json.loads(study("report", results, "--format", "json").out)
+    report = json.loads(study("report", results, "--format", "json").stdout)
     (section,) = report["workloads"]
     stock, timed = section["series"]
     assert (stock["profile"], timed["profile"], timed["tpm"]["count"]) == (None, "chip", 3)
@@ -110,7 +110,7 @@ def test_results_report_and_compare(samples, monkeypatch):
         (41.512037, "sample-host"),
     ]
     assert [(rank["profile"], rank["mean_ms"]) for rank in section["ranking"]] == [("chip", 39.92)]
-    compared = json.loads(study("compare", results, results, "--json", status=1).out)
+    compared = json.loads(study("compare", results, results, "--json", status=1).stdout)
     assert [(one["old_charged_ms"], one["regression"]) for one in compared["changes"]] == [
         (41.512037, False)
     ]

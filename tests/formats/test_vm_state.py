@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from fixtures.tpms import cli
+from fixtures.cli import cli
 from fixtures.virsh import run, succeed, timing, virsh
 from swtpm_timing._support import paths
 from swtpm_timing.errors import InputError
@@ -16,6 +16,7 @@ from swtpm_timing.papers.designs import bench, oracle
 from swtpm_timing.papers.designs.post_quantum import Algorithm, Key, PostQuantumTpm, check_quote
 from swtpm_timing.papers.designs.tree_counters import TreeCounters
 from swtpm_timing.plugin import extension_files
+from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.virt import hook, layout
 from swtpm_timing.virt.domain import compiling, digest_note, metadata
 
@@ -28,7 +29,7 @@ def domain_of(samples, old="", new=""):
 
 def test_domain_xml_parses_validates_and_migrates_here(samples):
     domain = domain_of(samples)
-    assert metadata.parse(domain) == metadata.Settings(
+    assert metadata.parse(domain) == Settings(
         "infineon-1.2-paper",
         Options(seed=7, scale=0.5, mode="account", variance="worst"),
         trace=True,

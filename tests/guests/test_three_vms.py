@@ -59,6 +59,6 @@ def test_a_guest_cannot_reach_a_server_on_the_host(guests):
     assert "default" not in guests["stock"].run("ip route")
     with socket.create_server(("127.0.0.1", 0)) as server:
         # Unless it is restricted, QEMU's network gives the host's 127.0.0.1 this address.
-        knock = f"timeout 20 bash -c ': </dev/tcp/10.0.2.2/{server.getsockname()[1]}'"
+        connect = f"timeout 20 bash -c ': </dev/tcp/10.0.2.2/{server.getsockname()[1]}'"
         with pytest.raises(CommandFailed):
-            guests["stock"].run(knock)
+            guests["stock"].run(connect)

@@ -10,8 +10,8 @@ import typing
 from pathlib import Path
 
 import click
-from click.testing import CliRunner
 
+from fixtures.cli import cli
 from swtpm_timing import traces
 from swtpm_timing.cli import program
 from swtpm_timing.measuring.calibration import report
@@ -117,8 +117,7 @@ def _argument(argument):
 def printed_json(runs):
     """`runs` has the further arguments of each command that is quick enough to run."""
     for name, arguments in runs.items():
-        done = CliRunner().invoke(program, [*name.split(), *map(str, arguments), "--json"])
-        assert done.exit_code == 0, (name, done.output, done.exception)
+        done = cli(*name.split(), *arguments, "--json", in_process=True)
         yield from (f"json {name} {path}" for path in _paths_in(json.loads(done.stdout), ""))
     for name, places in PRINTED_TYPES.items():
         for place, kind in places.items():

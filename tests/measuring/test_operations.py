@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from fixtures.tpms import cli, send_paper_commands
+from fixtures.cli import cli
+from fixtures.tpms import send_paper_commands
 from swtpm_timing import profiles
 from swtpm_timing.measuring import operations
 from swtpm_timing.tpm import swtpm

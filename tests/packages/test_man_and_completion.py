@@ -6,7 +6,8 @@ from pathlib import Path
 import click
 import pytest
 
-from fixtures.virsh import run, succeed, swtpm_timing
+from fixtures.cli import swtpm_timing
+from fixtures.virsh import run, succeed
 from swtpm_timing import cli
 from swtpm_timing.cli import man_page
 

@@ -10,12 +10,14 @@ from pathlib import Path
 import pytest
 
 from bench.common import GET_RANDOM
-from fixtures.tpms import COMMAND, PAPER_PRO, cli, send_paper_commands
+from fixtures.cli import COMMAND, cli
+from fixtures.tpms import PAPER_PRO, send_paper_commands
 from swtpm_timing import profiles
 from swtpm_timing._support import paths
 from swtpm_timing.errors import Error
 from swtpm_timing.options import Options
 from swtpm_timing.plugin import compiler, preloading
+from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.tpm import swtpm
 from swtpm_timing.tpm.connection import SocketConnection
 from swtpm_timing.tpm.tpm12 import Tpm12, Usage
@@ -110,14 +112,14 @@ def test_the_library_loads_from_a_folder_with_a_space(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     ("damage", "cause"),
-    [(lambda text: text[:2000], "the table is damaged"), (str, "the profile is for TPM 1.2")],
+    [(lambda text: text[:2000], "the settings are damaged"), (str, "the profile is for TPM 1.2")],
 )
-def test_the_plugin_itself_refuses_a_table_it_cannot_use(tmp_path, damage, cause):
-    text = compiler.compile_settings(profiles.find("infineon-1.2"), Options())
+def test_the_plugin_itself_refuses_settings_that_it_cannot_use(tmp_path, damage, cause):
+    text = compiler.compile_settings(profiles.find("infineon-1.2"), Settings())
     (tmp_path / "table").write_text(damage(text))
     result = subprocess.run(
         swtpm_arguments(tmp_path, "--tpm2"),
-        env=preloading.environment(tmp_path / "table"),
+        env=preloading.environment() | {"SWTPM_TIMING_TABLE": tmp_path / "table"},
         capture_output=True,
         text=True,
         timeout=60,

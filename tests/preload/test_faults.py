@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bench.common import GET_RANDOM, flat_profile
-from fixtures.tpms import cli
+from fixtures.cli import cli
 from swtpm_timing import traces
 from swtpm_timing.errors import InputError
 from swtpm_timing.faults import ANSWERS, Fault

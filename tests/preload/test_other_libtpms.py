@@ -1,6 +1,5 @@
 """The plugin refuses a libtpms whose work it cannot see: it never under-charges in silence."""
 
-import os
 import subprocess
 from contextlib import contextmanager
 
@@ -8,8 +7,8 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from bench.common import GET_RANDOM
+from fixtures.cli import cli
 from fixtures.libtpms import libtpms_with
-from fixtures.tpms import cli
 from swtpm_timing import profiles
 from swtpm_timing._support import paths
 from swtpm_timing.errors import Error
@@ -59,7 +58,7 @@ def test_run_names_the_function(tmp_path, monkeypatch, function, replacement, ca
 
 def test_the_plugin_refuses_even_if_nobody_has_probed(tmp_path):
     libtpms_with(tmp_path, "EVP_PKEY_verify", "EVP_PKEY_derive")
-    environment = preloading.environment(os.devnull) | {"LD_LIBRARY_PATH": str(tmp_path)}
+    environment = preloading.environment() | {"LD_LIBRARY_PATH": str(tmp_path)}
     done = subprocess.run(["swtpm", "socket"], env=environment, capture_output=True, check=False)
     assert done.returncode == 2
     assert b"it calls EVP_PKEY_derive" in done.stderr

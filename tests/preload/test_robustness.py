@@ -15,6 +15,7 @@ from swtpm_timing.errors import Error
 from swtpm_timing.faults import Fault
 from swtpm_timing.options import Options
 from swtpm_timing.plugin import compiler, counters, preloading
+from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.tpm import swtpm
 from swtpm_timing.tpm.wire import call, u16, u32
 
@@ -23,7 +24,7 @@ ACCOUNT = Options(mode="account")
 
 @pytest.fixture
 def live(tmp_path, monkeypatch):
-    """Start a swtpm as the libvirt wrapper does: it reloads its table, and keeps its status."""
+    """Start a swtpm as the libvirt wrapper does: it reloads its settings, and keeps its status."""
     files = {"SWTPM_TIMING_STATUS": tmp_path / "status", "SWTPM_TIMING_RECENT": tmp_path / "recent"}
     plain = preloading.environment
     extra = {"SWTPM_TIMING_RELOAD": "1", **files}
@@ -38,15 +39,18 @@ def live(tmp_path, monkeypatch):
     return start
 
 
-def replace_table(tpm, text):
+def replace_settings(tpm, text):
     (tpm.folder / "draft").write_text(text)
     (tpm.folder / "draft").replace(tpm.folder / "table")
 
 
-def test_a_new_table_counts_from_the_next_command(live, tmp_path):
+def test_new_settings_count_from_the_next_command(live, tmp_path):
     with live() as tpm:
         fault = Fault("TPM2_GetRandom", answer="retry", nth=2)
-        replace_table(tpm, compiler.compile_settings(flat_profile(7), ACCOUNT, [fault]))
+        replace_settings(
+            tpm,
+            compiler.compile_settings(flat_profile(7), Settings(options=ACCOUNT, faults=(fault,))),
+        )
         for _ in range(2):
             tpm.connection.transmit(GET_RANDOM)
         before, first, second = tpm.records()[1:]
@@ -57,13 +61,13 @@ def test_a_new_table_counts_from_the_next_command(live, tmp_path):
     assert (second.changed, second.fault, status.faulted) == (None, "retry", 1)
 
 
-def test_no_damage_to_the_table_takes_the_tpm_down(live):
-    other_version = compiler.compile_settings(profiles.find("infineon-1.2"), ACCOUNT)
+def test_no_damage_to_the_settings_takes_the_tpm_down(live):
+    other_version = compiler.compile_settings(profiles.find("infineon-1.2"), Settings())
     with live() as tpm:
         file = tpm.folder / "table"
         for damage in (
-            lambda: replace_table(tpm, file.read_text()[:999]),
-            lambda: replace_table(tpm, other_version),
+            lambda: replace_settings(tpm, file.read_text()[:999]),
+            lambda: replace_settings(tpm, other_version),
             lambda: file.write_bytes(random.Random(0).randbytes(5 << 20)),
             lambda: file.write_text(""),
             file.unlink,
@@ -77,7 +81,9 @@ def test_no_damage_to_the_table_takes_the_tpm_down(live):
 
 def test_a_trace_ends_at_its_limit_and_the_ring_goes_on(live, tmp_path):
     with live() as tpm:
-        replace_table(tpm, compiler.compile_settings(flat_profile(1), ACCOUNT, trace_mib=1))
+        replace_settings(
+            tpm, compiler.compile_settings(flat_profile(1), Settings(options=ACCOUNT, trace_mib=1))
+        )
         for _ in range(6000):
             tpm.connection.transmit(GET_RANDOM)
         assert 0.9 < tpm.trace.path.stat().st_size / 2**20 <= 1
@@ -102,9 +108,9 @@ def test_a_trace_that_cannot_grow_ends_without_a_gap(live, tmp_path):
 
 def test_the_bus_takes_its_share_of_the_wait_but_not_of_the_charge(live):
     with live() as tpm:
-        replace_table(
-            tpm, compiler.compile_settings(flat_profile(600_100), Options(), bus_ms=600_000)
-        )
+        # More than users may ask for, so that a wait in full would be a time-out.
+        compiled = compiler.compile_settings(flat_profile(600_100), Settings(bus_ms=600))
+        replace_settings(tpm, compiled.replace(" 600000000 ", " 600000000000 "))
         tpm.connection.socket.settimeout(30)
         tpm.connection.transmit(GET_RANDOM)
         assert tpm.connection.last_ms >= 100

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from bench.common import GET_RANDOM, flat_profile
-from fixtures.tpms import COMMAND
+from fixtures.cli import COMMAND
 from fixtures.virsh import eventually
 from swtpm_timing import profiles, traces
 from swtpm_timing.faults import Fault

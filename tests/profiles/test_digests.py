@@ -3,8 +3,8 @@
 import pytest
 
 from swtpm_timing import profiles
-from swtpm_timing.options import Options
 from swtpm_timing.plugin import compiler
+from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.profiles import gaps, toml_writer
 
 CITED = 'basis = "assumed", source = "a test"'
@@ -54,11 +54,11 @@ def test_each_change_to_a_charge_counts(chain):
 
 def test_a_release_that_adds_an_op_changes_no_digest(monkeypatch):
     profile = profiles.find("infineon-1.2")
-    before = compiler.compile_settings(profile, Options())
+    before = compiler.compile_settings(profile, Settings())
     filled = gaps.filled
     monkeypatch.setattr(compiler, "_rule_lines", lambda _: {})  # this plugin's pricer lacks the op
     monkeypatch.setattr(gaps, "filled", lambda costs: filled(costs) | {"new": costs["command"]})
-    after = compiler.compile_settings(profile, Options())
+    after = compiler.compile_settings(profile, Settings())
     assert compiler.header_of(after)["digest"] == compiler.header_of(before)["digest"]
     assert not compiler.same_plugin_reads(before, after)
 
@@ -69,6 +69,6 @@ def test_a_copy_is_charged_alike(chain, tmp_path, name):
     path = tmp_path / f"copy/{profile.name}.toml"
     toml_writer.write_whole(profile, path)
     copy = profiles.load(path)
-    assert compiler.compile_settings(copy, Options()) == compiler.compile_settings(
-        profile, Options()
+    assert compiler.compile_settings(copy, Settings()) == compiler.compile_settings(
+        profile, Settings()
     )

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fixtures.tpms import PAPER_PRO, cli
+from fixtures.cli import cli
+from fixtures.tpms import PAPER_PRO
 from swtpm_timing import profiles
 from swtpm_timing.errors import InputError
 from swtpm_timing.options import Options

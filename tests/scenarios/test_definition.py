@@ -1,9 +1,9 @@
 import json
 import re
-import subprocess
 
 import pytest
 
+from fixtures.cli import cli
 from swtpm_timing.errors import InputError
 from swtpm_timing.scenarios import definition, runner
 
@@ -25,11 +25,6 @@ def load(tmp_path):
         return definition.find(str(tmp_path))
 
     return load
-
-
-def command(*arguments):
-    line = ["swtpm-timing", "scenario", *arguments]
-    return subprocess.run(line, capture_output=True, text=True, check=False)
 
 
 def test_a_file_from_windows_reads_as_a_clean_one(load):
@@ -109,8 +104,8 @@ def test_broken_code_is_refused_before_any_vm(load, code, cause):
 
 
 def test_every_shipped_scenario_is_listed_and_loads():
-    listed = json.loads(command("list", "--json").stdout)
-    assert "sealed-storage" in command("list").stdout
+    listed = json.loads(cli("scenario", "list", "--json").stdout)
+    assert "sealed-storage" in cli("scenario", "list").stdout
     for row in listed:
         assert (
             runner.plan(definition.find(row["name"]), "instant").tpm_version
@@ -129,7 +124,7 @@ def test_every_shipped_scenario_is_listed_and_loads():
     ],
 )
 def test_a_bad_request_starts_nothing(arguments, cause):
-    done = command("run", *arguments.split())
+    done = cli("scenario", "run", *arguments.split(), status=None)
     assert done.returncode == 2
     assert cause in done.stderr
     assert len(done.stderr.splitlines()) == 1

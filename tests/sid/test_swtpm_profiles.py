@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from fixtures.tpms import cli
+from fixtures.cli import cli
 from fixtures.virsh import eventually, succeed, virsh
 from swtpm_timing import profiles, traces
 from swtpm_timing.options import Options

@@ -3,7 +3,8 @@ import tarfile
 
 import pytest
 
-from fixtures.studies import CHIP, study
+from fixtures.cli import study
+from fixtures.studies import CHIP
 from swtpm_timing.errors import InputError
 from swtpm_timing.studies import definition, execution
 
@@ -87,8 +88,8 @@ def test_a_mistake_is_reported_with_its_place_before_anything_starts(
     path = tmp_path / "study.toml"
     path.write_text(text)
     said = study("run", path, status=2)
-    assert said.err.startswith(f"{path}: ")
-    assert message in said.err
+    assert said.stderr.startswith(f"{path}: ")
+    assert message in said.stderr
     assert list(tmp_path.iterdir()) == [path]
 
 

@@ -4,7 +4,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from fixtures.studies import OTHER_CHIP, study, write_study
+from fixtures.cli import study
+from fixtures.studies import OTHER_CHIP, write_study
 
 RSA = "primary('RSA-2048')"
 
@@ -25,22 +26,25 @@ def test_one_more_rsa_primary_fails_and_is_named_and_a_rerun_passes(results_of, 
     assert not failures(junit)
 
     said = study("compare", old, results_of(RSA), "--junit", junit, status=1)
-    assert "TPM2_CreatePrimary: 1 -> 2 calls" in said.err
+    assert "TPM2_CreatePrimary: 1 -> 2 calls" in said.stderr
     assert failures(junit)["regression check"].startswith("TPM2_CreatePrimary: 1 -> 2 calls")
-    assert "TPM2_GetRandom" not in said.out + said.err
+    assert "TPM2_GetRandom" not in said.stdout + said.stderr
 
 
 def test_a_cheap_command_cannot_hide_behind_a_dear_one_unless_it_is_tolerated(results_of):
     old = results_of(RSA)
     said = study("compare", old, results_of(f"{RSA}; random()"), "--json", status=1)
-    assert [one["command"] for one in json.loads(said.out)["changes"]] == [None, "TPM2_GetRandom"]
+    assert [one["command"] for one in json.loads(said.stdout)["changes"]] == [
+        None,
+        "TPM2_GetRandom",
+    ]
     tolerance = "[tolerance]\ncount_percent = 50\ncharged_percent = 50"
     study("compare", old, results_of(f"{RSA}; random()", tail=tolerance))
 
 
 def test_a_dearer_key_fails_though_the_counts_are_equal(results_of):
     ecc, rsa = results_of("primary('ECC-NIST_P256', b'2')"), results_of(RSA)
-    assert "TPM2_CreatePrimary: 2 -> 2 calls" in study("compare", ecc, rsa, status=1).err
+    assert "TPM2_CreatePrimary: 2 -> 2 calls" in study("compare", ecc, rsa, status=1).stderr
 
 
 def test_cheap_commands_in_place_of_a_dear_one_pass(results_of):
@@ -60,10 +64,10 @@ def test_results_that_cannot_be_compared_do_not_pass(results_of):
         "seed = 9": "different seeds",
         f'profiles = ["{OTHER_CHIP}"]': "share no finished workload",
     }.items():
-        assert cause in study("compare", old, results_of(settings=settings), status=2).err
+        assert cause in study("compare", old, results_of(settings=settings), status=2).stderr
     new = results_of()
     shutil.rmtree(next((new / "cells").iterdir()))
-    assert "it has not run" in study("compare", old, new, status=1).err
+    assert "it has not run" in study("compare", old, new, status=1).stderr
 
 
 @pytest.mark.usefixtures("without_vms")
@@ -92,4 +96,4 @@ def test_budgets_fail_a_run_and_a_comparison(tmp_path):
         "budget: count of TPM2_GetRandom in plain": "1, over the budget of 0",
         "budget: phase of all commands in usee": "no run has a phase 'usee' (did you mean use?)",
     }
-    assert "3 of 7 checks failed" in study("compare", folder, folder, status=1).err
+    assert "3 of 7 checks failed" in study("compare", folder, folder, status=1).stderr

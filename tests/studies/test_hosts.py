@@ -2,7 +2,8 @@ import shlex
 import sys
 from pathlib import Path
 
-from fixtures.studies import PROGRAM, study, write_study
+from fixtures.cli import study
+from fixtures.studies import PROGRAM, write_study
 from swtpm_timing.studies import store
 
 
@@ -37,8 +38,8 @@ def test_a_lost_host_s_cell_runs_elsewhere_and_the_results_are_as_from_one(tmp_p
     path = write_study(tmp_path / "my {{ study }}")
     said = study("run", path, "--inventory", hosts, "-o", tmp_path / "merged")
 
-    assert "Lost the host frail" in said.err
-    assert "ran on frail and steady" in said.out
+    assert "Lost the host frail" in said.stderr
+    assert "ran on frail and steady" in said.stdout
     ran_at = sorted(run.outcome.host for run in store.load(tmp_path / "merged").finished)
     assert ran_at == ["frail", "steady", "steady", "steady"]
     assert totals(tmp_path / "merged") == totals(results_of())
@@ -50,11 +51,11 @@ def test_a_lost_host_s_cell_runs_elsewhere_and_the_results_are_as_from_one(tmp_p
 def test_a_study_whose_hosts_are_all_lost_says_why(tmp_path):
     hosts = inventory(tmp_path, bare="echo no QEMU here >&2; exit 1")
     said = study("run", write_study(tmp_path), "--inventory", hosts, status=1)
-    assert "no QEMU here" in said.err
-    assert "every host is lost; run this again for the 4 cells left" in said.err
+    assert "no QEMU here" in said.stderr
+    assert "every host is lost; run this again for the 4 cells left" in said.stderr
 
 
 def test_an_inventory_without_hosts_is_refused(tmp_path):
     (tmp_path / "hosts.ini").write_text("[workers]\n")
     said = study("run", write_study(tmp_path), "--inventory", tmp_path / "hosts.ini", status=2)
-    assert "names no host" in said.err
+    assert "names no host" in said.stderr

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from fixtures.studies import PROGRAM, study, write_study
+from fixtures.cli import study
+from fixtures.studies import PROGRAM, write_study
 from swtpm_timing.studies import definition, store
 
 pytestmark = pytest.mark.vm

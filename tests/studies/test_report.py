@@ -11,7 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fixtures.studies import CHIP, OTHER_CHIP, study
+from fixtures.cli import study
+from fixtures.studies import CHIP, OTHER_CHIP
 from swtpm_timing import profiles, traces
 from swtpm_timing.options import Options
 from swtpm_timing.studies import store
@@ -25,7 +26,7 @@ MARKUP = '=1+1<img src=x onerror="alert(1)">$^$|*a*--></svg>'
 
 
 def report_of(folder):
-    return json.loads(study("report", folder, "--json").out)
+    return json.loads(study("report", folder, "--json").stdout)
 
 
 def findings_of(folder):
@@ -53,7 +54,7 @@ def test_the_figures_are_those_of_the_trusted_phases_traces(results_of):
     assert report["workloads"][0]["findings"] == []
     assert re.search("emulated.*account mode", " ".join(report["notes"]))
 
-    rows = list(csv.DictReader(io.StringIO(study("report", folder, "--format", "csv").out)))
+    rows = list(csv.DictReader(io.StringIO(study("report", folder, "--format", "csv").stdout)))
     own = [row for row in rows if row["profile"] == CHIP and row["kind"] == "trusted"]
     assert len(rows) == 6 * 3
     assert sum(float(row["charged_ms"]) for row in own) == pytest.approx(sum(charged))
@@ -68,7 +69,7 @@ def test_energy_is_shown_where_the_profile_knows_it(without_vms):
     with swtpm.started("1.2", profiles.find("zaurus-rsa"), Options(mode="account")) as running:
         Tpm12(running.connection).create_endorsement_key()
         energy_mj = traces.summarize(running.trace).charged_mj
-        html = study("report", running.trace.path, "--format", "html").out
+        html = study("report", running.trace.path, "--format", "html").stdout
     assert energy_mj > 0
     assert {"energy, mJ", f"{energy_mj:,.1f}"} <= set(Page(html).texts)
 
@@ -80,7 +81,7 @@ def test_late_replies_are_mentioned(results_of):
 
 def test_one_run_ranks_every_chip_as_repricing_its_trace_would(results_of, monkeypatch):
     folder = results_of("primary('RSA-2048')", 'profiles = ["instant"]\nrepeats = 1')
-    assert "time-outs, retries, races" in " ".join(study("report", folder).out.split())
+    assert "time-outs, retries, races" in " ".join(study("report", folder).stdout.split())
     monkeypatch.undo()
     ranks = report_of(folder)["workloads"][0]["ranking"]
     left_out = set(profiles.names()) - {one["profile"] for one in ranks}
@@ -153,9 +154,11 @@ def test_names_stay_text_in_a_browser_a_spreadsheet_and_markdown(results_of, tmp
     assert {"TPM2_CreatePrimary", "For a rerun"} <= set(page.texts)
 
     for form in ("csv", "csv-commands"):
-        last = list(csv.DictReader(io.StringIO(study("report", folder, "--format", form).out)))[-1]
+        last = list(csv.DictReader(io.StringIO(study("report", folder, "--format", form).stdout)))[
+            -1
+        ]
         assert last["scenario"] == last["phase"] == f"'{MARKUP}"
-    markdown = study("report", folder, "--format", "markdown").out
+    markdown = study("report", folder, "--format", "markdown").stdout
     assert r"\<img" in markdown
     assert not re.search(r"(?<!\\)<", markdown)
 
@@ -187,4 +190,4 @@ def test_a_long_trace_of_many_sizes_gives_a_small_tally_and_timeline(results_of,
     chip = profiles.find(CHIP)
     exact = traces.summarize(traces.reprice(records, chip, Options(variance="mean"))).charged_ms
     assert ranking.Chip(chip, 1).mean_ms(works) == pytest.approx(exact, rel=1e-3)
-    assert "20,000" in study("report", path).out
+    assert "20,000" in study("report", path).stdout

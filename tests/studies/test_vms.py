@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from fixtures.studies import CHIP, study
+from fixtures.cli import study
+from fixtures.studies import CHIP
 from swtpm_timing.errors import Error
 from swtpm_timing.guests import accelerator, images
 from swtpm_timing.scenarios import runner
@@ -55,9 +56,9 @@ def test_the_manual_leads_from_a_script_to_a_report_and_a_failed_gate(tmp_path, 
             subprocess.run(line, shell=True, check=True)
 
     first, *_, compared = said
-    assert "derives the same rsa2048 primary key 3 times" in first.out
+    assert "derives the same rsa2048 primary key 3 times" in first.stdout
     assert "<svg" in Path("study.results/report.html").read_text()
-    assert "TPM2_CreatePrimary: 3 -> 4 calls" in compared.err
+    assert "TPM2_CreatePrimary: 3 -> 4 calls" in compared.stderr
     primaries = {
         phase.name: sum(row.count for row in phase.tpm.commands if "Primary" in row.command)
         for phase in store.load(Path("study.results")).finished[1].result.phases

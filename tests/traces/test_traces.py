@@ -7,7 +7,8 @@ import json
 
 import pytest
 
-from fixtures.tpms import cli, send_paper_commands
+from fixtures.cli import cli
+from fixtures.tpms import send_paper_commands
 from swtpm_timing import profiles, traces
 from swtpm_timing.errors import InputError
 from swtpm_timing.options import Options

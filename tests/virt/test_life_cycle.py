@@ -10,8 +10,8 @@ import uuid
 import pytest
 
 from bench import bare_guest
-from fixtures.tpms import cli
-from fixtures.virsh import eventually, run, succeed, swtpm_timing, timing, virsh
+from fixtures.cli import cli, swtpm_timing
+from fixtures.virsh import eventually, run, succeed, timing, virsh
 from swtpm_timing import traces
 from swtpm_timing.errors import Error
 from swtpm_timing.plugin import counters

@@ -9,8 +9,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from fixtures.tpms import cli
-from fixtures.virsh import eventually, run, succeed, swtpm_timing, timing, virsh
+from fixtures.cli import cli, swtpm_timing
+from fixtures.virsh import eventually, run, succeed, timing, virsh
 from swtpm_timing import traces
 from swtpm_timing.virt import layout
 from swtpm_timing.virt.lab import temporary_lab
@@ -137,7 +137,7 @@ def test_a_live_change_that_is_killed_halfway_is_absent(lab, define, writes):
     assert status_of(lab, vm)["pending"] is False
 
 
-def test_doctor_finds_each_way_to_be_inert():
+def test_doctor_finds_each_way_to_be_as_text():
     with temporary_lab() as lab:
 
         def problems():

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from fixtures.cli import swtpm_timing
 from fixtures.libtpms import libtpms_with, stock_libtpms
-from fixtures.virsh import eventually, run, succeed, swtpm_timing, timing, virsh
+from fixtures.virsh import eventually, run, succeed, timing, virsh
 from swtpm_timing import profiles, traces
 from swtpm_timing.plugin import counters
 from swtpm_timing.virt import layout

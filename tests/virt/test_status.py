@@ -6,7 +6,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from fixtures.virsh import eventually, run, succeed, swtpm_timing, timing, virsh
+from fixtures.cli import swtpm_timing
+from fixtures.virsh import eventually, run, succeed, timing, virsh
 from swtpm_timing.virt.layout import VmFiles
 
 pytestmark = pytest.mark.vm

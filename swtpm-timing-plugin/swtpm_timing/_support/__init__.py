@@ -1,1 +1,1 @@
-"""What every part needs and none owns: files, paths, messages, processes and system packages."""
+"""Helpers for all other packages: files, paths, messages, processes and system packages."""

@@ -1,4 +1,4 @@
-"""What is said to the user on the way: steps that take long, and text that others wrote."""
+"""Progress messages, and safe display of text that other programs wrote."""
 
 from collections.abc import Callable
 

@@ -40,10 +40,10 @@ def write(path: Path, content: bytes, mode: int) -> None:
 def write_csv(file: TextIO, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Write CSV in which no spreadsheet takes a text for a formula."""
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(map(_inert, headers))
-    writer.writerows(map(_inert, row) for row in rows)
+    writer.writerow(map(_as_text, headers))
+    writer.writerows(map(_as_text, row) for row in rows)
 
 
-def _inert(cell: object) -> object:
+def _as_text(cell: object) -> object:
     is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{cell}" if is_formula else cell

@@ -64,7 +64,7 @@ def missing_modules() -> str | None:
 
 
 def explain(error: ImportError) -> str:
-    """Return the cause and the mend of a failed import."""
+    """Return the cause and the fix of a failed import."""
     top = (error.name or "").partition(".")[0]
     known = any(one.module == top for one in packages())
     advice = missing_modules() if known else None

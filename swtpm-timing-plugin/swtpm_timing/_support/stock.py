@@ -12,7 +12,7 @@ _MAX_WRAPPER_BYTES = 1 << 20
 
 
 def swtpm() -> str:
-    """Return the program that the wrapper stands in front of."""
+    """Return the program that the wrapper runs."""
     swtpm = shutil.which("swtpm", path=SYSTEM_PATH)
     if swtpm is None:
         raise Error("swtpm is not installed: install the packages swtpm and swtpm-tools")

@@ -23,7 +23,7 @@ _DEEP_KEY = re.compile(rf"(?:\.[ \t]*+(?:{_KEY_PART})[ \t]*+){{{MAX_KEY_PARTS}}}
 
 
 class Table:
-    """A TOML table that knows where it stands. Each getter refuses a missing or unfit value."""
+    """A TOML table that knows its file and key. Each getter refuses a missing or invalid value."""
 
     def __init__(self, values: dict[str, Any], path: Path, place: str = "") -> None:
         self._values = values
@@ -39,7 +39,9 @@ class Table:
         try:
             top = cls(tomllib.loads(text), path)
         except tomllib.TOMLDecodeError as error:
-            raise InputError(f"{path}: not valid TOML: {error}{_culprit(text, error)}") from None
+            raise InputError(
+                f"{path}: not valid TOML: {error}{_odd_character(text, error)}"
+            ) from None
         except ValueError:
             raise InputError(f"{path}: a number has too many digits") from None
         except RecursionError:
@@ -178,8 +180,8 @@ def _shown(value: object) -> str:
         return "a number of thousands of digits"
 
 
-def _culprit(text: str, error: tomllib.TOMLDecodeError) -> str:
-    """Name the character at an error's place, if it only looks like a space, a quote or a dash."""
+def _odd_character(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """Name the character at an error's position, if it only looks like a space, quote or dash."""
     place = re.search(r"line (\d+), column (\d+)", str(error))
     found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
-    return "" if found.isascii() else f": a {unicodedata.name(found, ascii(found))} stands there"
+    return "" if found.isascii() else f": a {unicodedata.name(found, ascii(found))} is there"

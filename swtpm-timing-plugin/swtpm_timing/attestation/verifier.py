@@ -44,7 +44,7 @@ class Recipient:
 
 
 class Verifier:
-    """Believes the AIKs that one privacy CA certified. The caller makes each nonce, and anew."""
+    """Trusts the AIKs that one privacy CA certified. Each check needs a fresh nonce."""
 
     def __init__(self, tpm_version: str, authority: x509.Certificate) -> None:
         self.tpm_version = tpm_version

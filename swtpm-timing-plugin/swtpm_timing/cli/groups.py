@@ -45,14 +45,14 @@ class PackageGroup(click.Group):
         return command
 
     def _outlines(self, ctx: click.Context, start: str = "") -> Iterator[tuple[str, click.Command]]:
-        """Yield enough of each command to list it: quickly, and though its libraries be missing."""
+        """Yield enough of each command to list it, without importing its libraries."""
         for name in self.list_commands(ctx):
             if name.startswith(start):
                 yield name, _outline(self._module(name)) or self._load(name)
 
 
 def _outline(module: str) -> click.Command | None:
-    """Read a command's docstring from its source, unless the command is no function."""
+    """Read a command's docstring from its source, unless the command is not a function."""
     spec = importlib.util.find_spec(module)
     assert spec and spec.origin
     for node in ast.parse(Path(spec.origin).read_bytes()).body:

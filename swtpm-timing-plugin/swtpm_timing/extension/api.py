@@ -102,7 +102,7 @@ class Extension:
         return add
 
     def intercept(self, code: int) -> Callable[[RawHandler], RawHandler]:
-        """Stand in for a stock command. The function gets, and returns, a whole message."""
+        """Replace a stock command. The function gets, and returns, a whole message."""
 
         def add(handler: RawHandler) -> RawHandler:
             self._claim(code, Claim(None, handler))

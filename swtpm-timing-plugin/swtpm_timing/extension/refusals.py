@@ -1,4 +1,4 @@
-"""How a command says no."""
+"""The errors with which an extension's command can end."""
 
 from enum import Enum
 

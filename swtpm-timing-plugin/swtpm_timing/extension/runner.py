@@ -89,8 +89,8 @@ def _supervise(plugin: socket.socket, owners: Mapping[int, Loaded]) -> None:
             return
 
 
-def _let_go_of_swtpm() -> None:
-    """Whoever waits for swtpm's pipes, sockets or locks to close must not wait for us."""
+def _close_swtpms_files() -> None:
+    """A program that waits for swtpm's pipes, sockets or locks to close must not wait for us."""
     os.setsid()
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))
     if not os.isatty(2):
@@ -112,7 +112,7 @@ def _take_swtpms_account(plugin: socket.socket) -> None:
 def main() -> None:
     action, tpm_version, *files = sys.argv[1:]
     if action == "serve":
-        _let_go_of_swtpm()
+        _close_swtpms_files()
         plugin = socket.socket(fileno=0)
         if os.geteuid() == 0:
             _take_swtpms_account(plugin)

@@ -1,4 +1,4 @@
-"""KVM or TCG. A /dev/kvm that opens may still run no guest, so only a boot can tell."""
+"""KVM or TCG. /dev/kvm may open and still not run a guest, so a kernel is booted to find out."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The domain XML of a guest: what is fixed when it boots, and what each restore sets anew."""
+"""The domain XML of a guest: what is fixed when it boots, and what each restore sets again."""
 
 import uuid
 from dataclasses import dataclass

@@ -17,7 +17,7 @@ TIMEOUT_S = 300.0
 
 _READY = b"swtpm-timing: guest ready"  # from guest-ready.service
 _PANIC = b"Kernel panic"
-_KNOCK_S = 20
+_LOGIN_S = 20
 
 
 class Guest:
@@ -99,10 +99,10 @@ class Guest:
         return f"console of {self.hardware.name}:\n{lines}"
 
     def _wait_for_login(self, deadline: float) -> None:
-        """A user's own image does not say when it is ready, so keep knocking."""
+        """A user's own image does not say when it is ready, so keep trying to log in."""
         while True:
             try:
-                self.ssh.connect(_KNOCK_S)
+                self.ssh.connect(_LOGIN_S)
                 break
             except Error as error:
                 if "Permission denied" in str(error) or time.monotonic() > deadline:

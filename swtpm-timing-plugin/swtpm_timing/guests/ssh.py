@@ -24,13 +24,13 @@ class CommandFailed(Error):
 
 
 class Ssh:
-    """The way to root's shell in one guest, through a port on 127.0.0.1."""
+    """A connection to root's shell in one guest, through a port on 127.0.0.1."""
 
     def __init__(self, image: Image, port: int, folder: Path) -> None:
         self.port = port
         self._socket = folder / "ssh"
         self._master: subprocess.Popen[bytes] | None = None
-        # ssh gives spaces and % in a path a meaning, so it gets none from the cache's.
+        # ssh interprets spaces and % in a path, and the cache's path may have them.
         (folder / "keys").symlink_to(image.folder)
         settings = {
             "BatchMode": "yes",
@@ -83,7 +83,7 @@ class Ssh:
 
     @contextmanager
     def spawn(self, command: str) -> Iterator["subprocess.Popen[bytes]"]:
-        """Start a shell command with pipes to and from it; hang up on it at the end."""
+        """Start a shell command with pipes to and from it; disconnect from it at the end."""
         pipe = subprocess.PIPE
         arguments = [*self._ssh, "--", command]
         with subprocess.Popen(arguments, stdin=pipe, stdout=pipe, stderr=pipe) as process:

@@ -56,7 +56,7 @@ def compile_settings(profile: Profile, settings: Settings, tpm_version: str | No
 
 
 def same_plugin_reads(first: str, second: str) -> bool:
-    """Return whether two compiled texts, perhaps of two releases, have one version and the same ops."""
+    """Return whether two texts, perhaps of two releases, have one version and the same ops."""
 
     def needs(text: str) -> tuple[str, set[str]]:
         return text.partition("\n")[0], set(re.findall(r"^cost (\S+)", text, re.MULTILINE))
@@ -65,7 +65,7 @@ def same_plugin_reads(first: str, second: str) -> bool:
 
 
 def header_of(compiled: str) -> dict[str, Any]:
-    """Return the profile and options that compiled text names. Raises ValueError if it is damaged."""
+    """Return the profile and options that a text names. Raises ValueError if it is damaged."""
     members = compiled[compiled.index('"') :].partition("\n")[0]
     header: dict[str, Any] = json.loads(f"{{{members}}}")
     return header

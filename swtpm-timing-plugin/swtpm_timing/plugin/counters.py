@@ -12,9 +12,9 @@ _FORMAT = 1
 
 @dataclass(frozen=True)
 class Counters:
-    """A running plugin's own account of itself.
+    """What a running plugin reports about itself.
 
-    `lost` counts the lines that its trace lacks, and `faulted` the commands that a fault struck.
+    `lost` counts the lines that its trace lacks, and `faulted` the commands that had a fault.
     The settings are those of its latest command: it looks for new ones only when one arrives.
     """
 

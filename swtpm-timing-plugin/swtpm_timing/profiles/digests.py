@@ -1,4 +1,4 @@
-"""Identifies a profile's figures, in a way that no later release may change.
+"""Identifies a profile's costs, in a way that no later release may change.
 
 Results, saved VMs and hosts that migrate to each other hold these digests. So a digest is of what
 the files say, and never of what this release fills in or works out. A key that a later format adds
@@ -20,6 +20,7 @@ def digest(profile: Profile) -> str:
         under = _sha256(_costs(ancestor))
         for time in ancestor.own_commands:
             commands[" ".join(time.key)] = _command(time) | {"costs": under}
+    # These keys are part of stored digests, so they can never be renamed.
     stated = {"costs": _costs(profile), "commands": commands, "unfit": profile.ops_exceeding_ram}
     return f"sha256:{_sha256(stated)}"
 

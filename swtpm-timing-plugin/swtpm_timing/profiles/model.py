@@ -27,7 +27,7 @@ class Cost:
     min_ms: float | None = None
 
     def scaled(self, factor: float, basis: str, source: str) -> "Cost":
-        """Return the figure of other work, which is `factor` times this work and has no pool."""
+        """Return the cost of other work, which is `factor` times this work and has no pool."""
         return replace(
             self,
             time_ms=self.time_ms * factor,
@@ -100,7 +100,7 @@ class Profile:
 
     @property
     def own_commands(self) -> list[CommandTime]:
-        """Those that are stated here, even if with the figures that would be inherited."""
+        """Those that are stated here, even if they equal those that would be inherited."""
         inherited = self.parent.commands if self.parent else {}
         return [time for key, time in self.commands.items() if time is not inherited.get(key)]
 
@@ -110,7 +110,7 @@ class Profile:
 
     @property
     def labels(self) -> dict[str, str | None]:
-        """What says which chip this is."""
+        """The fields that name the chip."""
         return {
             "name": self.name,
             "tpm_version": self.tpm_version,

@@ -69,7 +69,7 @@ def _mean(line: Points) -> float:
 def _with_rare_maximum(line: Points) -> Points:
     """Bend the last interval until the mean is the measured one, or as near as it can be.
 
-    A maximum is often one outlier, and a straight line up to it would make it many.
+    A maximum is often one outlier, and a straight line up to it would make it common.
     """
     mean = _mean(line)
     (start, low), (end, high) = line[-2:]
@@ -81,7 +81,7 @@ def _with_rare_maximum(line: Points) -> Points:
 
 
 def _with_true_mean(line: Points) -> Points:
-    """If the mean is still off, bow every interval alike. Each quantile stays where it is."""
+    """If the mean is still off, curve every interval alike. Each quantile stays where it is."""
     intervals = list(itertools.pairwise(line))
     room = sum((p2 - p1) * (r2 - r1) for (p1, r1), (p2, r2) in intervals)
     error = _mean(line) - 1

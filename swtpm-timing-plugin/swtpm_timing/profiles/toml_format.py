@@ -52,7 +52,7 @@ def read(path: Path, resolve: Callable[[str], Profile]) -> Profile:
 
 
 def _sources(table: Table) -> dict[str, str]:
-    """Any key is a source's here, so one of the profile's own, added at the end, would be lost."""
+    """A top-level key that is typed below [sources] would silently become a source."""
     for key in table:
         if key in _HEAD_KEYS:
             raise table.error(key, "move it above the first [table], or rename this source")

@@ -110,7 +110,7 @@ class _Cursor:
     """Follows a growing trace.
 
     A command's line is written before the guest gets the reply. So once the guest says that it
-    is done, all its commands are in the file, and no clock is needed to tell whose they are.
+    is done, all its commands are in the file, so no clock is needed to assign them to a phase.
     """
 
     def __init__(self, trace: Path) -> None:

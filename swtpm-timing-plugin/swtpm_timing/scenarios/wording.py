@@ -1,4 +1,4 @@
-"""What a reader must know beside a result's figures."""
+"""The notes that are printed under a result."""
 
 from swtpm_timing.scenarios.results import Result
 

@@ -74,7 +74,7 @@ def _changes(
     old, new = _paired(subject, old, new)
     names = sorted({row.command for run in (*old, *new) for row in run.tpm.commands})
     total, *rows = [_change(subject, name, old, new, tolerance) for name in (None, *names)]
-    # A dear command that gave way to cheap ones is no regression, though those are now more.
+    # Replacing an expensive command by several cheap ones is no regression.
     gain = total.new_charged_ms < total.old_charged_ms * (1 - tolerance.charged_percent / 100)
     rows = [
         replace(row, regression=row.regression and not gain)

@@ -140,5 +140,5 @@ class Results:
 
 
 def canonical(values: Iterable[object]) -> bytes:
-    """Spell plain values in one way, to be digested."""
+    """Serialise plain values in one fixed way, for a digest."""
     return json.dumps(msgspec.to_builtins(list(values)), sort_keys=True).encode()

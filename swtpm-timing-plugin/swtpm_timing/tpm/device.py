@@ -11,7 +11,7 @@ from swtpm_timing.tpm.connection import Connection, SocketConnection, read_respo
 # The resource manager comes first: through it, other programs keep all the TPM's key slots.
 DEFAULT_DEVICES = (Path("/dev/tpmrm0"), Path("/dev/tpm0"))
 
-_MENDS = {
+_FIXES = {
     errno.EACCES: "run this as root, or as a member of the group tss",
     errno.EBUSY: (
         "another program holds it. For a TPM 1.2 that is tcsd: run `systemctl stop trousers tcsd`,"
@@ -50,6 +50,6 @@ def open_device(path: Path | None = None) -> Connection:
     except FileNotFoundError:
         raise InputError(f"{path}: no such device") from None
     except OSError as error:
-        mend = _MENDS.get(error.errno or 0)
-        raise Error(f"{path}: {error.strerror}{f'; {mend}' if mend else ''}") from None
+        fix = _FIXES.get(error.errno or 0)
+        raise Error(f"{path}: {error.strerror}{f'; {fix}' if fix else ''}") from None
     raise InputError(f"{path}: neither a TPM's character device nor swtpm's socket")

@@ -66,7 +66,7 @@ class Chip:
 
 
 def identify(connection: Connection) -> Chip:
-    """Ask as a TPM 2.0 is asked. A TPM 1.2 shows itself by the tag of its refusal."""
+    """Send a TPM 2.0 command. A TPM 1.2 is recognised by the tag of its error."""
     first = PROPERTIES["MANUFACTURER"]
     question = u32(CAPABILITY_PROPERTIES) + u32(first) + u32(1)
     answer = connection.transmit(frame(TAG_NO_SESSIONS, Code.GetCapability, question))

@@ -1,4 +1,4 @@
-"""RSA as a TPM's counterpart needs it: public keys, and each version's padding."""
+"""RSA for the other party in a TPM's protocols: public keys, and each version's padding."""
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes

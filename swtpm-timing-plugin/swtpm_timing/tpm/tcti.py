@@ -28,7 +28,7 @@ class _Context(ctypes.Structure):
 
 @contextmanager
 def _undisturbed() -> Iterator[None]:
-    """Hold Ctrl-C back: a TCTI whose wait is interrupted loses the response, and a handle in it."""
+    """Block Ctrl-C: a TCTI whose wait is interrupted loses the response, and a handle in it."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGHUP])
     try:
         yield

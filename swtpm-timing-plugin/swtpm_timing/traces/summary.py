@@ -24,7 +24,7 @@ class CommandSummary:
 
 @dataclass
 class Summary:
-    """Totals, and the commands with the most expensive first. `basis_ms` splits the charged time."""
+    """Totals, and the commands, most expensive first. `basis_ms` splits the charged time."""
 
     commands: list[CommandSummary] = field(default_factory=list)
     count: int = 0

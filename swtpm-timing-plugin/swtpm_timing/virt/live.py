@@ -39,8 +39,7 @@ def locked(files: VmFiles) -> Iterator[None]:
 def change(domain: libvirt.virDomain, amend: Callable[[Settings], Settings]) -> Settings:
     """Give a timed VM `amend` of its present settings from its next command on, and return those.
 
-    Its trace, extensions and other options stay. Its running XML is changed too, so that
-    a save or a migration carries the change.
+    Its running XML is changed too, so that a save or a migration carries the change.
     """
     files = status.files_of(domain)
     if not status.of(domain).live:

@@ -11,8 +11,8 @@ from swtpm_timing.virt import status
 
 
 @dataclass(frozen=True)
-class Sighting:
-    """A command, and how many before it went by too quickly to be seen."""
+class SeenCommand:
+    """A command, and how many before it went by too quickly to be read."""
 
     vm: str
     record: traces.Record
@@ -23,9 +23,9 @@ class Watcher:
     def __init__(self) -> None:
         self._latest: dict[str, traces.Record] = {}
 
-    def look(self, domains: Iterable[libvirt.virDomain]) -> list[Sighting]:
+    def look(self, domains: Iterable[libvirt.virDomain]) -> list[SeenCommand]:
         """Return the commands that have ended since the last look, oldest first."""
-        sightings = []
+        seen_commands = []
         for domain in domains:
             with contextlib.suppress(FileNotFoundError):  # It is not timed, or has just stopped.
                 for record in traces.recent(status.files_of(domain).recent):
@@ -34,6 +34,6 @@ class Watcher:
                     if latest and record.seq <= latest.seq and record.time <= latest.time:
                         continue
                     missed = max(record.seq - latest.seq - 1, 0) if latest else 0
-                    sightings.append(Sighting(domain.name(), record, missed))
+                    seen_commands.append(SeenCommand(domain.name(), record, missed))
                     self._latest[domain.UUIDString()] = record
-        return sorted(sightings, key=lambda sighting: sighting.record.time)
+        return sorted(seen_commands, key=lambda seen: seen.record.time)

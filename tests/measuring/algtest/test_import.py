@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fixtures.tpms import cli
+from fixtures.cli import cli
 from swtpm_timing import profiles
 from swtpm_timing.errors import InputError
 from swtpm_timing.measuring import algtest

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from fixtures.tpms import COMMAND, cli
+from fixtures.cli import COMMAND, cli
 from swtpm_timing import profiles
 from swtpm_timing.errors import Error, InputError
 from swtpm_timing.options import Options

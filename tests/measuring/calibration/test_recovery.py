@@ -10,7 +10,7 @@ from fixtures.calibration import ResourceManager, chip, measured
 from swtpm_timing import profiles
 from swtpm_timing.measuring.calibration import report
 from swtpm_timing.measuring.calibration.access import Secrets
-from swtpm_timing.measuring.calibration.measuring import without_strays
+from swtpm_timing.measuring.calibration.measuring import without_outliers
 from swtpm_timing.measuring.calibration.plan import Plan, makes_rsa_key
 from swtpm_timing.measuring.workloads import Test
 from swtpm_timing.options import Options
@@ -107,14 +107,14 @@ def test_a_resource_managers_swapping_is_taken_out(works20):
 
 def test_one_pause_of_the_host_is_dropped_but_a_slow_habit_is_kept():
     steady = [4.0, 4.1, 4.2, 4.1] * 10
-    assert without_strays([*steady, 90.0]) == steady
-    assert len(without_strays([*steady, *[9.0] * 5])) == 45
+    assert without_outliers([*steady, 90.0]) == steady
+    assert len(without_outliers([*steady, *[9.0] * 5])) == 45
 
 
 @settings(derandomize=True, max_examples=50, deadline=None)
 @given(st.lists(st.floats(0.01, 1e5), min_size=1, max_size=100))
 def test_few_samples_are_ever_dropped_and_never_the_quickest(samples):
-    kept = without_strays(samples)
+    kept = without_outliers(samples)
     assert len(kept) >= len(samples) - max(1, len(samples) // 20)
     assert sorted(kept) == sorted(samples)[: len(kept)]
     assert kept

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from fixtures.tpms import cli
+from fixtures.cli import cli
 from swtpm_timing import profiles
 from swtpm_timing.measuring import metered_work
 from swtpm_timing.measuring.fitting.library import Library

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from fixtures.tpms import cli
+from fixtures.cli import cli
 from swtpm_timing.errors import Refused
 from swtpm_timing.papers.designs import bench, oracle, oracle2
 from swtpm_timing.tpm import public_rsa, swtpm

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from dilithium_py.ml_dsa import ML_DSA_44
 
-from fixtures.tpms import cli
+from fixtures.cli import cli
 from swtpm_timing import profiles
 from swtpm_timing.errors import InputError, Refused
 from swtpm_timing.options import Options

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from fixtures.tpms import cli
+from fixtures.cli import cli
 from swtpm_timing.errors import Refused
 from swtpm_timing.papers.designs import bench
 from swtpm_timing.papers.designs.log_counters import LogCounters, LogSetup

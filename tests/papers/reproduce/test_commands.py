@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from fixtures.tpms import cli
+from fixtures.cli import cli
 
 
 def test_all_32_cells_are_charged_as_the_paper_has_them():

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from fixtures.tpms import cli
+from fixtures.cli import cli
 from swtpm_timing import profiles, traces
 from swtpm_timing._support import paths
 from swtpm_timing.measuring.fitting import zaurus

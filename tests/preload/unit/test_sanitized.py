@@ -10,8 +10,8 @@ import pytest
 from fixtures.tpms import exercise_tpm2, exercise_tpm12
 from swtpm_timing import profiles
 from swtpm_timing._support import paths
-from swtpm_timing.options import Options
 from swtpm_timing.plugin import compiler
+from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.pricing import OPS
 from swtpm_timing.tpm import swtpm
 from swtpm_timing.tpm.wire import frame, u16, u32
@@ -77,7 +77,7 @@ def extension_seeds():
 def test_a_short_seeded_run_of_the_fuzzer(tmp_path):
     """FUZZ_SECONDS=600 makes it a long one."""
     fuzzer = build(tmp_path / "clang", "clang", "fuzz") / "tests/preload/unit/fuzz"
-    text = compiler.compile_settings(profiles.find("infineon-1.2"), Options())
+    text = compiler.compile_settings(profiles.find("infineon-1.2"), Settings())
     seeds = [b"\2" + f"{line}\n".encode() for line in text.splitlines()[1::4]]
     seeds += [b"\2rule X a measured -1 0 1 1 5 2 0 0.5 1 2\n", b"\3" + text[:300].encode()]
     seeds.append(b"\2fault * 1000 retry 2 0.5\n")

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from fixtures.virsh import run
 from swtpm_timing._support import paths
 from swtpm_timing.errors import InputError
-from swtpm_timing.options import MAX_SCALE, MAX_SEED, MODES, VARIANCES, Options
-from swtpm_timing.plugin.settings import Settings
+from swtpm_timing.options import MAX_SEED, MODES, Options
+from swtpm_timing.plugin.settings import OPTIONS, Settings
 from swtpm_timing.virt import layout
 from swtpm_timing.virt.domain import digest_note, metadata
 from swtpm_timing.virt.host import installation
@@ -55,14 +55,14 @@ def fits_schema(xml):
     st.builds(
         Options,
         st.integers(0, MAX_SEED),
-        st.floats(0, MAX_SCALE),
+        st.floats(0, OPTIONS["scale"].most),
         st.sampled_from(MODES),
-        st.sampled_from(VARIANCES),
+        st.sampled_from(OPTIONS["variance"].choices),
     ),
     st.booleans(),
 )
 def test_what_is_written_reads_back_and_fits_the_schema(profile, options, trace):
-    xml = ElementTree.tostring(metadata.Settings(profile, options, trace).element(), "unicode")
+    xml = ElementTree.tostring(metadata.element(Settings(profile, options, trace)), "unicode")
     assert parse(xml) == Settings(profile, options, trace)
     assert fits_schema(xml)
 

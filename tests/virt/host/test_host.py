@@ -13,7 +13,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from fixtures.virsh import defined, eventually, run, succeed, swtpm_timing, timing, virsh
+from fixtures.cli import swtpm_timing
+from fixtures.virsh import defined, eventually, run, succeed, timing, virsh
 from swtpm_timing._support import paths, stock
 from swtpm_timing._support.stock import SYSTEM_PATH
 from swtpm_timing.virt import layout

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from fixtures.virsh import run, succeed, swtpm_timing
+from fixtures.cli import swtpm_timing
+from fixtures.virsh import run, succeed
 from swtpm_timing import profiles
 from swtpm_timing._support import paths
 from swtpm_timing._support.stock import SYSTEM_PATH, system_tool

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from fixtures.virsh import defined, eventually, run, succeed, swtpm_timing, timing, virsh
+from fixtures.cli import swtpm_timing
+from fixtures.virsh import defined, eventually, run, succeed, timing, virsh
 from swtpm_timing.errors import Error, InputError
 from swtpm_timing.virt import layout, status
 from swtpm_timing.virt.connection import connect

@@ -12,7 +12,7 @@ from swtpm_timing.cli.connect_option import connect_option
 from swtpm_timing.errors import Error
 from swtpm_timing.virt import status
 from swtpm_timing.virt.connection import connect, find_domain
-from swtpm_timing.virt.watching import Sighting, Watcher
+from swtpm_timing.virt.watching import SeenCommand, Watcher
 
 _PERIOD_S = 0.1
 _LINE = "{:12}  {:16}  {:44}  {:>6}  {:>10}  {:>12}  {}"
@@ -36,30 +36,30 @@ def command(uri: str | None, vm: str | None, once: bool, as_json: bool) -> None:
         watcher = Watcher()
         while True:
             domains = chosen or connection.listAllDomains(libvirt.VIR_CONNECT_LIST_DOMAINS_ACTIVE)
-            for sighting in watcher.look(domains):
-                click.echo(_as_json(sighting) if as_json else _as_line(sighting))
+            for seen in watcher.look(domains):
+                click.echo(_as_json(seen) if as_json else _as_line(seen))
             if once:
                 return
             time.sleep(_PERIOD_S)
 
 
-def _as_json(sighting: Sighting) -> str:
-    fields = msgspec.to_builtins(sighting.record)
-    return json.dumps({"vm": sighting.vm, "missed": sighting.missed, **fields})
+def _as_json(seen: SeenCommand) -> str:
+    fields = msgspec.to_builtins(seen.record)
+    return json.dumps({"vm": seen.vm, "missed": seen.missed, **fields})
 
 
-def _as_line(sighting: Sighting) -> str:
-    record = sighting.record
+def _as_line(seen: SeenCommand) -> str:
+    record = seen.record
     notes = [
         record.basis,
         record.fault and f"fault: {record.fault}",
         record.late and "late",
         record.interrupted and f"interrupted: {record.interrupted}",
-        sighting.missed and f"after {sighting.missed} not shown",
+        seen.missed and f"after {seen.missed} not shown",
     ]
     return _LINE.format(
         datetime.fromtimestamp(record.time).time().isoformat("milliseconds"),
-        sighting.vm,
+        seen.vm,
         f"{record.command} {record.variant}",
         f"{record.rc:#x}",
         f"{record.charged_ms:.1f}",

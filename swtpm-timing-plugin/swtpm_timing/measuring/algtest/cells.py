@@ -22,7 +22,7 @@ def rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[str, list[str]
 
 
 def delimiter_after(label: str, text: str) -> str | None:
-    """Return what parts a label that the file is known to have from the next cell."""
+    """Return the separator that follows a label which the file is known to have."""
     found = re.search(rf"""{label}["' ]*([;,\t|])""", text, re.IGNORECASE)
     return found[1] if found else None
 

@@ -17,7 +17,7 @@ from swtpm_timing.pricing import Work
 from swtpm_timing.profiles import Cost, Profile, store
 
 _GET_RANDOM = Test("TPM2_GetRandom", "bytes=32")
-# TPMScan has runs in which every time is inflated, for an unknown reason. This is their sign.
+# TPMScan has runs in which every time is inflated, for an unknown reason. This detects them.
 _SLOW_RUN_MS = 10
 # Most costs rest on an empty command, a hash, a wrapped object and a private RSA operation.
 _ESSENTIAL = ("TPM2_GetRandom", "TPM2_Hash", "TPM2_Create", "TPM2_Sign")
@@ -60,7 +60,7 @@ def imported(run: Run, name: str) -> Imported:
         like=like,
     )
     if like:
-        profile = replace(profile, costs=_doubted(profile.costs, like))
+        profile = replace(profile, costs=_marked_assumed(profile.costs, like))
     return Imported(profile, list(works), [test for test in run.results if test not in works])
 
 
@@ -120,8 +120,8 @@ def _nearest(vendor: str, observations: Sequence[Observation]) -> Profile:
     return min(complete, key=distance)
 
 
-def _doubted(costs: Mapping[str, Cost], like: Profile) -> dict[str, Cost]:
-    """The small costs are lost in a sparse run's own times, so they rest on the borrowed ones."""
+def _marked_assumed(costs: Mapping[str, Cost], like: Profile) -> dict[str, Cost]:
+    """A run with few tests cannot show the small costs, so they depend on borrowed times."""
     source = f"fitted mostly to {like.name}"
     return {
         op: cost.scaled(1, "assumed", source)
@@ -138,4 +138,4 @@ def _borrowed(like: Profile, own: Sequence[Observation]) -> list[Observation]:
         Observation(time.work, time.cost.time_ms, source, None, time.cost.quantiles_ms, "assumed")
         for time in times
     )
-    return [other for other in others if not other.prime_search]  # `like` lends its keys' costs
+    return [other for other in others if not other.prime_search]  # key costs come from `like`

@@ -36,7 +36,7 @@ def _read_folder(folder: Path) -> Run:
 
 
 def _completed(run: Run, summary: Run | None) -> Run:
-    """Take from the summary whatever a copy of the detail folder has lost."""
+    """Fill in from the summary any test that a copy of the detail folder lacks."""
     if summary:
         run.results = summary.results | run.results
         run.chip = run.chip if run.chip.manufacturer else summary.chip

@@ -136,8 +136,8 @@ def _composed(path: Path, text: str) -> yaml.Node | None:
         node: yaml.Node | None = yaml.compose(text, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        mend = "give the file as the tool wrote it, whole and unedited"
-        raise InputError(f"{path}: line {line}: not YAML ({error.problem}); {mend}") from None
+        fix = "give the file as the tool wrote it, whole and unedited"
+        raise InputError(f"{path}: line {line}: not YAML ({error.problem}); {fix}") from None
     except yaml.YAMLError:
         raise InputError(f"{path}: not YAML as tpm2-algtest writes it") from None
     return node

@@ -98,7 +98,7 @@ def _check_state(tpm: Tpm12, tries: int) -> None:
         )
     try:
         lockout = tpm.capability(_CAPABILITY_LOCKOUT, u16(_ENTITY_KEY))
-    except TpmError:  # telling is optional
+    except TpmError:  # a TPM need not report it
         return
     has_counts, locked = lockout.number(2) == _TAG_LOCKOUT_COUNTS, lockout.number(1)
     count, threshold = (lockout.number(2), lockout.number(2)) if has_counts else (0, 0)

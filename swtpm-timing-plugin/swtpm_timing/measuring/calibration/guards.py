@@ -1,7 +1,7 @@
-"""Stands between the tests and somebody's real TPM, and lets only harmless commands through.
+"""Lets only harmless commands through from the tests to a real TPM.
 
 Each guard has a list of its own, so that nothing added to a client reaches a real TPM unseen.
-It judges the bytes that would be sent, and keeps track of what they made, to remove just that.
+It checks the bytes that would be sent, and keeps track of what they made, to remove just that.
 """
 
 from abc import abstractmethod
@@ -179,7 +179,7 @@ class Guard12(Guard):
             self.resources.discard((session, RESOURCE_SESSION))
 
     def _flush(self, handle: int, resource_type: int) -> None:
-        """Go round this guard's clock, so that `last_ms` stays that of the caller's command."""
+        """Bypass this guard's timer, so that `last_ms` stays that of the caller's command."""
         if (handle, resource_type) in self.resources:
             self.resources.remove((handle, resource_type))
             with suppress(TpmError):

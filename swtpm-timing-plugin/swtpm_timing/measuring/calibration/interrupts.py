@@ -1,4 +1,4 @@
-"""Puts Ctrl-C off until a moment when no response is on its way, and no handle can be lost."""
+"""Defers Ctrl-C until a moment when no response is on its way, and no handle can be lost."""
 
 import signal
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ class _Stop(BaseException):
 def deferred(progress: Progress) -> Iterator[Callable[[], None]]:
     """Yield a function that unwinds the block if a signal has come. The signal then takes effect.
 
-    A second Ctrl-C is put off too, so it cannot cut the tidying short.
+    A second Ctrl-C is deferred too, so it cannot cut the clean-up short.
     """
     received: list[int] = []
 

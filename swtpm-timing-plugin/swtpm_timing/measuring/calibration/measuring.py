@@ -97,15 +97,15 @@ def _samples(
             tpm.recorder.latest.clear()
             step()
             timed = tpm.recorder.latest.get(test.code)
-            # A step that is meant to fail keeps its errors to itself, also the unforeseen ones.
+            # A step that is meant to fail swallows all its errors, even unexpected ones.
             if not timed or bool(timed.rc) != bool(work.rc) or timed.rc in WRONG_SECRET:
                 raise TpmError(test.code, [*tpm.recorder.latest.values()][-1].rc)
             samples_ms.append(timed.time_ms)
-    return samples_ms if makes_rsa_key(test) else without_strays(samples_ms)
+    return samples_ms if makes_rsa_key(test) else without_outliers(samples_ms)
 
 
-def without_strays(samples_ms: list[float]) -> list[float]:
-    """Drop a few far-out samples, as the host's pauses. More than a few are the TPM's own."""
+def without_outliers(samples_ms: list[float]) -> list[float]:
+    """Drop a few outliers, which are the host's pauses. If there are many, they are real."""
     if len(samples_ms) < 5:
         return samples_ms
     low, _, high = statistics.quantiles(samples_ms, method="inclusive")

@@ -54,7 +54,7 @@ class Plan:
         return sorted(filter(self._includes, catalogue), key=makes_rsa_key)
 
     def works(self, tpm_version: str) -> dict[Test, Work]:
-        """Return the tests that a guest's TPM can do, each with the work that it is."""
+        """Return the tests that a guest's TPM can do, each with the work that it does."""
         tests = self.tests(tpm_version)
         known = metered_work.load() if tpm_version == "2.0" else metered(tests, tpm_version)
         return {test: known[test] for test in tests if test in known}

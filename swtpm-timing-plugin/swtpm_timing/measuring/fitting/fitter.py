@@ -98,7 +98,7 @@ def _costs(groups: Sequence[Sequence[Observation]], tpm2: bool) -> dict[str, Cos
 
 
 def _shows(observation: Observation, op: str) -> bool:
-    """Beside a public-key operation, an HMAC is lost in the noise."""
+    """Beside a public-key operation, an HMAC's time is too small to measure."""
     counts = observation.counts
     return op in counts and not (op == "hmac" and any(o.startswith(_PUBLIC_KEY) for o in counts))
 
@@ -127,7 +127,7 @@ def _key_costs(observations: Sequence[Observation], pricer: Pricer) -> dict[str,
             steady_ms = pricer.charge(rest).time_ms + _time_beside(observation, pricer)
             searches[op].append(observation.less(steady_ms))
     pooled = {op: combined(runs) for op, runs in searches.items()}
-    return {op: rounding.key_figure(key, _at_best_derived(key)) for op, key in pooled.items()}
+    return {op: rounding.key_cost(key, _at_best_derived(key)) for op, key in pooled.items()}
 
 
 def _command_time(group: Sequence[Observation], pricer: Pricer) -> CommandTime | None:

@@ -3,7 +3,7 @@
 The unknowns are logarithms, so no cost is negative. Errors are relative, so a signature does not
 drown a hash, and large ones count linearly, so one quirk does not bend the rest. Many ops always
 come together (a byte that is hashed is first sent), and the times cannot tell them apart; each op
-is therefore tied loosely to a kindred one, which decides only what the times leave open.
+is therefore tied loosely to a similar one, which decides only what the times leave open.
 """
 
 import math
@@ -89,7 +89,7 @@ def solve(groups: Sequence[Sequence[Observation]], merged: Merged) -> dict[str, 
 
     logs = refined(np.log([_first_guess(op, rows) for op in ops]), 1)
     if len(rows) >= len(ops) + _SPARE_ROWS:
-        # Times that follow their work far more closely than expected leave less to the ties.
+        # If the times fit their work far better than expected, the ties get less weight.
         free_misfit = np.linalg.norm(counts @ np.linalg.lstsq(counts, times, rcond=None)[0] - times)
         misfit = float(free_misfit) / math.sqrt(len(rows) - len(ops))
         if misfit < _CLOSE_MISFIT:
@@ -111,7 +111,7 @@ def _rows(groups: Sequence[Sequence[Observation]], merged: Merged) -> Iterator[_
         return counts
 
     floor_ms = max(_POLLING * min(o.mean_ms for group in groups for o in group), _LEAST_MS)
-    # Thirty modes of one cipher are not thirty witnesses: they err together.
+    # The modes of one cipher are not independent measurements: their errors are alike.
     alike = Counter(_kind(group[0]) for group in groups)
     for first, *others in groups:
         slack_ms = _BETWEEN_COMMANDS * _slack(first) * (first.mean_ms + floor_ms)
@@ -138,7 +138,7 @@ def _slack(observation: Observation) -> float:
 
 
 def _first_guess(op: str, rows: Sequence[_Row]) -> float:
-    """Half of the most that the op can cost, were it all of some command's time."""
+    """Half of the op's upper bound, which is the whole time of a command that has it."""
     most = min(abs(row.time_ms / row.counts[op]) or math.inf for row in rows if row.counts[op])
     return most / 2 if _LEAST_MS**3 < most < math.inf else _LEAST_MS
 
@@ -155,7 +155,7 @@ def _tie_rows(ops: list[str]) -> tuple[Vector, Vector]:
 
 
 def _arithmetic_ties(ops: Collection[str]) -> Iterator[tuple[str, str, float, float]]:
-    """Tie a public RSA operation to a private one, lest the bytes on the bus take all its time."""
+    """Tie a public RSA operation to a private one, or the fit gives its time to the bytes."""
     for op in ops:
         if op.startswith(("rsa_encrypt_", "rsa_verify_")):
             size = op.rpartition("_")[2]

@@ -83,7 +83,7 @@ class Library:
         return cls(_chips(metered_work.FILE.parent), metered_work.load())
 
     @classmethod
-    def metered_anew(cls, folder: Path) -> "Library":
+    def freshly_metered(cls, folder: Path) -> "Library":
         """Read the measurements in a folder, and run their tests on a swtpm."""
         chips = _chips(folder)
         rows = [row for chip in chips.values() for row in chip.rows]

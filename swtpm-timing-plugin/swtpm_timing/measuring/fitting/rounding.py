@@ -1,4 +1,4 @@
-"""Turns an observation into a figure of a profile: rounded, and with no more points than needed."""
+"""Turns an observation into a profile's cost: rounded, and with no more quantiles than needed."""
 
 import itertools
 import math
@@ -9,7 +9,7 @@ from swtpm_timing.profiles import Cost
 
 # A quantile this near the line between its neighbours, as a share of the mean, is dropped.
 _STRAIGHT = 0.005
-# With fewer keys than this, the model of a prime search knows the tail better than they do.
+# With fewer keys than this, the model of a prime search gives a better tail than the samples.
 _LEAST_KEYS = 30
 _TAIL_PERCENTS = (97, 98, 99.5, 99.8, 99.9, 99.95)
 
@@ -23,7 +23,7 @@ def command_figure(observation: Observation, basis: str) -> Cost:
     return _figure(observation, basis, _thinned(quantiles, _STRAIGHT * observation.mean_ms))
 
 
-def key_figure(observation: Observation, basis: str) -> Cost:
+def key_cost(observation: Observation, basis: str) -> Cost:
     """Return the cost of an RSA key, from an observation that holds nothing else."""
     samples = observation.samples or 0
     if not observation.has_spread or samples < _LEAST_KEYS:
@@ -55,7 +55,7 @@ def _thinned(quantiles: Mapping[float, float], tolerance_ms: float) -> dict[floa
 
 def _with_tail(quantiles: Mapping[float, float], samples: int) -> dict[float, float]:
     """Add points between the last quantiles, where the chance of a longer search falls
-    exponentially. Straight lines there would make the longest searches half as common again.
+    exponentially. Straight lines there would make the longest searches 1.5 times too common.
     """
 
     def rarity(percent: float) -> float:

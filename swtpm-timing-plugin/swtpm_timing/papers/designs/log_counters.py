@@ -54,7 +54,7 @@ def _anti_replay(counter: int, nonce: bytes) -> bytes:
 
 @dataclass
 class LogVerifier:
-    """It remembers the increments that it has checked, as a merchant with regulars would."""
+    """It remembers the increments that it has checked, as a merchant would."""
 
     modulus: bytes
     physical_id: int

@@ -53,7 +53,7 @@ class Errors:
 
 
 def tpmscan_chips(library: Library, names: Sequence[str] = ()) -> list[Chip]:
-    """Return the chips of these names or aliases, or all. Only TPMScan's have rows to spare."""
+    """Return the chips of these names or aliases, or all. Only TPMScan's have enough rows."""
     chips = [chip for chip in library.chips.values() if chip.source == "tpmscan"]
     for name in names:
         if not any(name in (chip.name, *chip.aliases) for chip in chips):

@@ -10,7 +10,7 @@ from swtpm_timing.studies.reports.tally import Tally
 from swtpm_timing.studies.reports.units import duration, listing
 from swtpm_timing.studies.results import Finished
 
-# ECC is worth a word if it is this many times faster, and saves this much.
+# ECC is suggested if it is this many times faster, and saves this much.
 _ECC_FACTOR, _ECC_SAVING_MS = 2, 100
 _ECC_OPS = {
     "rsa_keygen": "ecc_keygen_p256",
@@ -82,7 +82,7 @@ def _with_ecc(work: Work) -> Work:
 
 
 def time_outs(ranks: Sequence[Rank], tpm_version: str, studied: Sequence[str]) -> Iterator[Finding]:
-    """Name the chips on which one call can outlast a guest's patience; the study's own first."""
+    """Name the chips on which one call can exceed a guest's time-out; the study's own first."""
     ranks = sorted(ranks, key=lambda rank: (rank.profile not in studied, -rank.worst_ms))
     commands = sorted(ranks[0].worst_by_command_ms) if ranks else []
     for guest in measurements.figures("guest-time-limits")["guest"]:
@@ -126,7 +126,7 @@ def variation(runs: Sequence[Finished], tallies: Sequence[Tally]) -> Iterator[Fi
 
 
 def idle_time(tally: Tally, chips: Sequence[Chip]) -> Iterator[Finding]:
-    """Say so if a chip's charges hang on the clock, as they do once its pool of primes runs low."""
+    """Say so if a chip's charges depend on idle time, because of its pool of primes."""
     for chip in chips:
         for op, cost in chip.profile.costs.items():
             keys = [(work, count) for work, count in tally.works if op in work.ops]

@@ -122,7 +122,7 @@ def overhead(section: Section) -> Figure:
 
 @_svg
 def commands(tpm: Tpm) -> Figure:
-    """The dearest commands' time, and their energy if the profile knows it."""
+    """The most expensive commands' time, and their energy if the profile knows it."""
     rows = tpm.commands[:_MAX_ROWS]
     has_energy = tpm.charged_mj is not None
     figure, panels = _panels([row.command for row in rows], 1 + has_energy, 0.8)

@@ -98,7 +98,7 @@ def _section(
     first = tallies[0]
     ranks = ranking.rank(first.works, workload.tpm_version, chips.values())
     studied = [chips[name] for name in names if name in chips]
-    # A study of `instant` alone names no chip, so a middling one stands for them all.
+    # A study of `instant` alone names no chip, so the median chip is used.
     examples = studied or [chips[rank.profile] for rank in ranks[len(ranks) // 2 :][:1]]
     found = [
         *findings.repeated_primaries(first, examples),

@@ -66,7 +66,7 @@ class Tpm:
 
 @dataclass(frozen=True)
 class Series:
-    """Stock swtpm has no `profile` and no `tpm`. `overhead_ms` is the time elapsed beyond its."""
+    """Stock swtpm has no `profile` and no `tpm`. `overhead_ms` is the time above stock's."""
 
     profile: str | None
     repeats: int

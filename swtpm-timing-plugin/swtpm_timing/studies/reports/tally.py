@@ -26,14 +26,14 @@ _Kind = tuple[str, str, int, int, int, tuple[tuple[str, int], ...]]
 
 @dataclass
 class Tally:
-    """`works` holds each kind with its count. A key from primes is alone, in order, with the idle
+    """`works` holds each kind with its count. Each RSA key generation is listed, with the idle
     time since the one before, because a chip may have used that time to look for them."""
 
     works: list[tuple[Work, int]] = field(default_factory=list)
     primaries: Counter[tuple[str, str, _Kind]] = field(default_factory=Counter)  # guest, template
     fingerprints: Counter[str] = field(default_factory=Counter)  # equal where the work was equal
 
-    def sign(self, kinds: Mapping[_Kind, int]) -> None:
+    def add_fingerprints(self, kinds: Mapping[_Kind, int]) -> None:
         for kind, count in kinds.items():
             self.fingerprints[kind[0]] += hash(kind) * count
 
@@ -57,14 +57,14 @@ def read(run: Finished, timeline: Timeline | None = None) -> Tally:
                 tally.fingerprints[record.command] += hash(record.template)
             if not _FROM_PRIMES.isdisjoint(record.ops) and len(tally.works) < MAX_KINDS:
                 tally.works.append((replace(_work(kind), idle_ms=idle_ms), 1))
-                tally.sign({kind: 1})
+                tally.add_fingerprints({kind: 1})
                 idle_ms = 0.0
                 continue
             kinds[kind] += 1
             if len(kinds) > _BATCH:
-                tally.sign(kinds)
+                tally.add_fingerprints(kinds)
                 merged.take(kinds)
-    tally.sign(kinds)
+    tally.add_fingerprints(kinds)
     if merged.sums or len(kinds) > MAX_KINDS:
         merged.take(kinds)
     tally.works += [*merged.means(), *((_work(kind), count) for kind, count in kinds.items())]

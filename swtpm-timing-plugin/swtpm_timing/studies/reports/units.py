@@ -1,4 +1,4 @@
-"""Figures in sentences."""
+"""Formats times for use in sentences."""
 
 from collections.abc import Sequence
 

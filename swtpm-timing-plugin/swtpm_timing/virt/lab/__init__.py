@@ -64,7 +64,7 @@ class Lab:
             return False
 
     def up(self, *, tethered: bool = False) -> None:
-        """Start the lab unless it runs. A tethered lab ends with this process, even if killed."""
+        """Start the lab unless it runs. With `tethered` it ends when this process does."""
         if self.running:
             self._wait_for_libvirtd()
             return
@@ -133,7 +133,7 @@ class Lab:
             config.write(self.root)
             # Migration needs hosts of different names; libvirt asks DNS about a name with no dot.
             hostname = f"lab-{secrets.token_hex(4)}.localhost"
-            init = [sys.executable, "-I", "-B", "-m", "swtpm_timing.virt.lab.init"]
+            init = [sys.executable, "-I", "-B", "-m", f"{__name__}.init"]
             with self.log.open("wb") as log:
                 self._process = subprocess.Popen(
                     [*_UNSHARE, *init, self.root, self._pid_file, hostname],
@@ -150,8 +150,8 @@ class Lab:
     def _wait_for_libvirtd(self) -> None:
         def answers() -> bool:
             if not self.running:
-                console_tail = self.log.read_text(errors="replace").strip().splitlines()[-3:]
-                raise Error("\n".join(["the lab did not start:", *console_tail]))
+                last_lines = self.log.read_text(errors="replace").strip().splitlines()[-3:]
+                raise Error("\n".join(["the lab did not start:", *last_lines]))
             with contextlib.suppress(Error), connect(self.uri):
                 return True
             return False

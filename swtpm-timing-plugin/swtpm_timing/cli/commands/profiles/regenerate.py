@@ -12,7 +12,7 @@ from swtpm_timing.measuring.fitting.library import Library
 @click.command("regenerate")
 @click.argument("clone", default=".", type=click.Path(exists=True, file_okay=False, path_type=Path))
 def command(clone: Path) -> None:
-    """Make the fitted profiles anew, in a clone of the project.
+    """Regenerate the fitted profiles, in a clone of the project.
 
     It reads CLONE/measurements and writes CLONE/profiles; `./run setup` then installs them.
     """
@@ -20,7 +20,7 @@ def command(clone: Path) -> None:
     if not (measurements / "chips.toml").is_file():
         raise InputError(f"{measurements}/chips.toml is missing; name a clone of swtpm-timing")
     progress("Metering each test on a swtpm")
-    library = Library.metered_anew(measurements)
+    library = Library.freshly_metered(measurements)
     progress(f"Fitting {len(library.chips)} chips")
     files = dict(library.files()) | zaurus.files()
     (measurements / metered_work.FILE.name).write_bytes(metered_work.dumps(library.work))

@@ -16,7 +16,7 @@ _FEW_COMMANDS = 20
 @click.option("--all", "everything", is_flag=True, help="Add every command and every cost.")
 @json_option
 def command(name: str, everything: bool, as_json: bool) -> None:
-    """Show what common operations take on a chip, and its figures with their sources."""
+    """Show what common operations take on a chip, and its costs with their sources."""
     profile = profiles.load(name)
     costs = gaps.filled(profile.costs)
     if as_json:

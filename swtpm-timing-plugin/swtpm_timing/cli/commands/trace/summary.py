@@ -47,7 +47,7 @@ def command(file: Path, as_json: bool) -> None:
         )
     if summary.faulted:
         click.echo(
-            f"Struck by a fault: {summary.faulted}, with {summary.stall_ms:.1f} ms of stalls."
+            f"Commands with a fault: {summary.faulted}, with {summary.stall_ms:.1f} ms of stalls."
         )
     if summary.changes:
         click.echo(f"Changes of settings during the run: {summary.changes}; above are the first.")
