@@ -52,7 +52,8 @@ void runner_start(char *const *arguments)
     posix_spawn_file_actions_adddup2(&actions, ends[1], STDIN_FILENO);
     int error = posix_spawn(&runner, arguments[0], &actions, NULL, arguments, no_variables);
     if (error)
-        refuse("cannot run %s for the extensions: %s", arguments[0], strerror(error));
+        refuse("cannot run %s for the extensions: %s%s", arguments[0], strerror(error),
+               error == EACCES ? " (in a VM, they are not supported under SELinux)" : "");
     posix_spawn_file_actions_destroy(&actions);
     close(ends[1]);
     channel = ends[0];

@@ -20,6 +20,8 @@ def reserved(path: Path, *, replace: bool = False) -> Iterator[Callable[[str], o
         raise InputError(f"{path}: not a plain file; name a file such as my-chip.toml")
     if path.exists() and not replace:
         raise InputError(f"{path}: exists already; choose another name, or add --force")
+    if not os.access(path.resolve().parent, os.W_OK):
+        raise InputError(f"{path}: cannot be written: its folder is missing or read-only")
     with outfile.replacing(path) as file:
         try:
             os.posix_fallocate(file.fileno(), 0, _ROOM_BYTES)  # so that a full disk shows now

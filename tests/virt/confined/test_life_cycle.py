@@ -27,6 +27,16 @@ VM = """\
   <features><acpi/></features>
   <devices><tpm model="tpm-crb"><backend type="emulator" version="2.0"/></tpm></devices>
 </domain>"""
+EXTENSION = b"""
+from swtpm_timing.extension import Extension
+
+extension = Extension("2.0")
+
+@extension.intercept(0x182)
+def pcr_extend(tpm, command):
+    tpm.generate("p256")
+    return tpm.transmit(command)
+"""
 # Each takes away the one rule that lets libvirt run the wrapper, or the hook.
 BREAK_THE_RULES = {
     "apparmor": f"sed -i.good /@WRAPPER@/d {DATA}/apparmor/vm.in",
@@ -128,7 +138,7 @@ def test_an_install_that_is_denied_names_the_denial_and_leaves_nothing(host):
         message
     )
     assert "The host is as it was" in message
-    assert host.run(LISTING) == before
+    assert set(host.run(LISTING).splitlines()) ^ set(before.splitlines()) == set()
     host.assert_starts("plain", timed=False)
 
 
@@ -157,13 +167,16 @@ def test_a_timed_vm_is_traced_changed_saved_and_restored(host):
 
 
 def test_extensions(host):
-    host.run("swtpm-timing attach myvm --extension oracle")
+    host.run("install -D -m 644 /dev/stdin /etc/swtpm-timing/extensions/keys.py", EXTENSION)
+    host.run("swtpm-timing attach myvm --extension keys")
     if host.module == "apparmor":
         host.run("virsh start --paused myvm")
         runner = host.status("myvm")["counters"]["runner_pid"]
         # It starts its worker once the extensions have loaded.
         host.wait_for(f"grep -qs '^PPid:.{runner}$' /proc/*/status || [ ! -e /proc/{runner}/exe ]")
-        assert host.status("myvm")["problem"] is None
+        host.run("virsh resume myvm")
+        host.wait_for("grep -q TPM2_PCR_Extend /var/log/swtpm-timing/*[0-9a-f].jsonl")
+        assert "ecc_keygen_p256" in host.run("virsh suspend myvm; cat /var/log/swtpm-timing/*")
         assert "swtpm-timing-extensions (enforce)" in host.run(f"cat /proc/{runner}/attr/current")
         host.run("virsh destroy myvm")
     else:
@@ -193,6 +206,7 @@ def test_doctor_names_a_denial_and_its_fix(host):
 def test_run_works_or_says_what_to_allow(host):
     """swtpm's AppArmor profile lets it map no library from a home folder."""
     host.run(f"cp -a {ENVIRONMENT} /home/user/env && chown -R user: /home/user")
+    host.run("ln -sf /usr/bin/python3 /home/user/env/bin/python")
     script = """
         cd; mkdir -p state; rm -f trace pid
         {} -m swtpm_timing run --profile infineon-slb9670 --trace trace -- swtpm socket --tpm2 \

@@ -1,5 +1,6 @@
 """Our AppArmor rules: where each belongs on this host, and loading them into the kernel."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -70,6 +71,16 @@ def reload() -> None:
             files.append(FOLDER / name)
     if files:
         processes.output([system_tool("apparmor_parser"), "--replace", "--skip-read-cache", *files])
+
+
+def forget_vm(uuid: str) -> None:
+    """Remove the profile that libvirt leaves behind for a VM that failed to start."""
+    profile = FOLDER / "libvirt" / f"libvirt-{uuid}"
+    if profile.exists():
+        with contextlib.suppress(OSError):  # It was never loaded.
+            (_KERNEL / ".remove").write_text(profile.name)
+    for file in (profile, profile.with_suffix(".files")):
+        file.unlink(missing_ok=True)
 
 
 def _render(template: str) -> bytes:

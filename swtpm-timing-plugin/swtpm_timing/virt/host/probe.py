@@ -15,7 +15,7 @@ from swtpm_timing.errors import Error
 from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.virt import connection, diskless, layout, status
 from swtpm_timing.virt.domain import metadata
-from swtpm_timing.virt.host import denials
+from swtpm_timing.virt.host import apparmor, denials
 
 TIMED = Settings("instant", trace=True)
 
@@ -59,6 +59,7 @@ class Probe:
         with contextlib.suppress(libvirt.libvirtError):
             daemon.lookupByUUIDString(self.uuid).destroy()
         diskless.remove_files(self.name, self.uuid, Path("/"))
+        apparmor.forget_vm(self.uuid)
         layout.VmFiles.system(self.uuid).trace.unlink(missing_ok=True)
 
     def _start(self, daemon: libvirt.virConnect, settings: Settings | None, version: str) -> None:
@@ -69,6 +70,8 @@ class Probe:
                 # A session keeps its state elsewhere, and swtpm_setup then makes the TPM.
                 root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
                 files = layout.VmFiles.session(self.uuid)
+            elif root == Path("/"):
+                stack.callback(apparmor.forget_vm, self.uuid)
             stack.callback(files.trace.unlink, missing_ok=True)
             timing = metadata.element(settings) if settings else None
             xml = stack.enter_context(
