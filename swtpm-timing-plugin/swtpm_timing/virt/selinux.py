@@ -38,8 +38,9 @@ def unload() -> None:
 
 def relabel(*paths: Path) -> None:
     """Give those of `paths` that exist, and all under them, the labels that the policy names."""
-    if is_enabled():
-        processes.output([system_tool("restorecon"), "-R", "-i", *paths])
+    existing = [path for path in paths if path.exists()]
+    if existing and is_enabled():
+        processes.output([system_tool("restorecon"), "-R", *existing])
 
 
 def _semodule(*arguments: str | Path) -> str:
