@@ -12,6 +12,7 @@ from pathlib import Path
 import click
 
 from fixtures.cli import cli
+from interfaces.printed import paths_in
 from swtpm_timing import traces
 from swtpm_timing.cli import program
 from swtpm_timing.measuring.calibration import report
@@ -31,7 +32,8 @@ from swtpm_timing.virt.host import doctor
 
 ROOT = Path(__file__).parents[2]
 
-# These need a VM or take long, so their fields are read from the types that they print.
+# These need a VM or take long. `printed.assert_fields` checks one real output of each, and their
+# types give the fields that it happens to lack.
 PRINTED_TYPES = {
     "calibrate": {".tests[]": report.Row, ".held_out": report.HeldOut},
     "doctor": {"[]": doctor.Finding},
@@ -49,11 +51,6 @@ PRINTED_TYPES = {
     "study compare": {"": Comparison},
     "study report": {".workloads[].findings[]": Finding},
     "top": {"": traces.Record},
-}
-# Objects whose keys are data.
-MAPS = {
-    *("costs", "memory", "ops", "parameters", "metrics", "versions"),
-    *("quantiles_ms", "worst_by_command_ms"),
 }
 
 
@@ -90,6 +87,14 @@ def _arguments(owner, name):
     return str(inspect.Signature(bare)).replace("Ellipsis", "...")
 
 
+def with_fewer_arguments(line):
+    """Yield a line, and what it was before each optional last argument was added."""
+    yield line
+    older = re.sub(r"(, \*)?(, )?(\w+=\.\.\.|\*\*\w+)\)$", ")", line)
+    if older != line:
+        yield from with_fewer_arguments(older)
+
+
 def command_line(command=program, name="swtpm-timing"):
     context = click.Context(command)
     arguments = [one for one in command.params if isinstance(one, click.Argument)]
@@ -118,21 +123,10 @@ def printed_json(runs):
     """`runs` has the further arguments of each command that is quick enough to run."""
     for name, arguments in runs.items():
         done = cli(*name.split(), *arguments, "--json", in_process=True)
-        yield from (f"json {name} {path}" for path in _paths_in(json.loads(done.stdout), ""))
+        yield from (f"json {name} {path}" for path in paths_in(json.loads(done.stdout)))
     for name, places in PRINTED_TYPES.items():
         for place, kind in places.items():
             yield from (f"json {name} {path}" for path in _paths_of(kind, place))
-
-
-def _paths_in(value, path):
-    if isinstance(value, list):
-        for item in value:
-            yield from _paths_in(item, f"{path}[]")
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            inner = f"{path}.{'*' if path.rpartition('.')[2] in MAPS else key}"
-            yield inner
-            yield from _paths_in(item, inner)
 
 
 def _paths_of(kind, path):

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from interfaces import surface
+from interfaces.printed import RELEASED
 from swtpm_timing import traces
 from swtpm_timing.virt.lab import Lab
 
-RELEASED = Path(__file__).with_name("released.txt")
 SAMPLES = Path(__file__).parents[1] / "formats" / "1"
 RUNS = {
     "profiles list": [],
@@ -31,7 +31,8 @@ def today():
 
 @pytest.fixture(scope="module")
 def released():
-    return {line for line in RELEASED.read_text().splitlines() if not line.startswith("#")}
+    lines = RELEASED.read_text().splitlines()
+    return {line for line in lines if not line.startswith(("#", "printed "))}
 
 
 def test_a_path_may_be_text():
@@ -40,7 +41,17 @@ def test_a_path_may_be_text():
 
 
 def test_all_that_was_released_is_still_there(today, released):
-    assert not released - today, "\n".join(sorted(released - today))
+    gone = released - {older for line in today for older in surface.with_fewer_arguments(line)}
+    assert not gone, "\n".join(sorted(gone))
+
+
+def test_only_an_optional_last_argument_may_be_new():
+    assert list(surface.with_fewer_arguments("python f(a, b=..., *, c=..., **d)")) == [
+        "python f(a, b=..., *, c=..., **d)",
+        "python f(a, b=..., *, c=...)",
+        "python f(a, b=...)",
+        "python f(a)",
+    ]
 
 
 def test_all_that_is_public_is_recorded(today, released):

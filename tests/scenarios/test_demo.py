@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import signal
@@ -9,7 +10,11 @@ from pathlib import Path
 import psutil
 import pytest
 
+from fixtures.cli import cli
+from interfaces.printed import assert_fields
 from swtpm_timing.guests import cache
+from swtpm_timing.options import Options
+from swtpm_timing.scenarios import runner
 from swtpm_timing.virt.domain.compiling import BUS_MS
 
 pytestmark = pytest.mark.vm
@@ -74,6 +79,14 @@ def test_the_demo_sets_the_chip_beside_stock():
         assert charged > at_least_ms
         assert timed >= charged - BUS_MS["qemu"] - 0.1  # both are rounded
         assert stock > 0
+
+
+def test_the_json_of_the_demo_and_of_a_scenario(run_scenario, monkeypatch):
+    result = run_scenario("sealed-storage", "infineon-slb9670", options=Options(mode="account"))
+    monkeypatch.setattr(runner, "execute", lambda *_, **__: result)
+    assert_fields("demo", json.loads(cli("demo", "--json", in_process=True).stdout))
+    printed = cli("scenario", "run", "sealed-storage", "--json", in_process=True)
+    assert_fields("scenario run", json.loads(printed.stdout))
 
 
 @pytest.mark.parametrize(

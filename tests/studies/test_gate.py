@@ -6,6 +6,7 @@ import pytest
 
 from fixtures.cli import study
 from fixtures.studies import OTHER_CHIP, write_study
+from interfaces.printed import assert_fields
 
 RSA = "primary('RSA-2048')"
 
@@ -38,6 +39,7 @@ def test_a_cheap_command_cannot_hide_behind_a_dear_one_unless_it_is_tolerated(re
         None,
         "TPM2_GetRandom",
     ]
+    assert_fields("study compare", json.loads(said.stdout))
     tolerance = "[tolerance]\ncount_percent = 50\ncharged_percent = 50"
     study("compare", old, results_of(f"{RSA}; random()", tail=tolerance))
 

@@ -11,6 +11,7 @@ import pytest
 
 from fixtures.cli import cli, swtpm_timing
 from fixtures.virsh import eventually, run, succeed, timing, virsh
+from interfaces.printed import assert_fields
 from swtpm_timing import traces
 from swtpm_timing.virt import layout
 from swtpm_timing.virt.lab import temporary_lab
@@ -44,9 +45,11 @@ def test_attach_live_changes_the_next_command_and_top_shows_it(lab, define):
         finally:
             watching.terminate()
     assert (seen["command"], seen["stall_ms"]) == ("TPM2_SelfTest", 20)
+    assert_fields("top", {name: seen[name] for name in seen.keys() - {"late", "changed"}})
     assert "fault: stall" in cli("top", "-c", lab.uri, "--once").stdout
 
     after = status_of(lab, vm)
+    assert_fields("status", [after])
     live = after["counters"]
     assert (live["profile"], live["faults"], live["faulted"]) == ("infineon-slb9670", [fault], 1)
     assert live["options"] == {"seed": 0, "scale": 0.5, "mode": "delay", "variance": "mean"}

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from fixtures.cli import COMMAND, cli
+from interfaces.printed import assert_fields
 from swtpm_timing import profiles
 from swtpm_timing.errors import Error, InputError
 from swtpm_timing.options import Options
@@ -40,6 +41,7 @@ def test_tpm2_through_a_tcti(tmp_path):
     assert figure.time_ms >= SCALE * truth.commands[key].cost.time_ms
     assert (report["tpm_version"], report["skipped"]) == ("2.0", [])
     assert report["held_out"]["tests"] > 60
+    assert_fields("calibrate", report)
     assert {test["samples"] for test in report["tests"]} == {2}
     assert "[1/" in result.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["mine.toml"]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from fixtures.cli import cli
+from interfaces.printed import assert_fields
 from swtpm_timing import profiles
 from swtpm_timing.measuring import metered_work
 from swtpm_timing.measuring.fitting.library import Library
@@ -172,7 +173,9 @@ def test_a_machine_that_was_left_out_is_predicted(library):
 
 
 def test_reproduce_chips_keeps_calibration_apart_from_validation():
-    (row,) = json.loads(cli("reproduce", "chips", "infineon-slb9670", "--json").stdout)["profiles"]
+    result = json.loads(cli("reproduce", "chips", "infineon-slb9670", "--json").stdout)
+    assert_fields("reproduce chips", result)
+    (row,) = result["profiles"]
     keys = ("calibration", "machine_left_out", "command_left_out")
     medians = [row[key]["median_percent"] for key in keys]
     assert 0 < medians[0] < medians[1] < medians[2] < 30

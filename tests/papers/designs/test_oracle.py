@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from fixtures.cli import cli
+from interfaces.printed import assert_fields
 from swtpm_timing.errors import Refused
 from swtpm_timing.papers.designs import bench, oracle, oracle2
 from swtpm_timing.tpm import public_rsa, swtpm
@@ -120,6 +121,7 @@ def test_nothing_is_made_or_sent_without_the_owner(world):
 
 def test_reproduce_oracle():
     result = json.loads(cli("reproduce", "oracle", "--json").stdout)
+    assert_fields("reproduce oracle", result)
     assert len(result["commands"]) == 7
     assert all(abs(row["our_ms"] - row["model_ms"]) < 5 for row in result["commands"])
     totals = {row["name"]: row for row in result["totals"]}

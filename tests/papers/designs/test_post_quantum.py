@@ -8,6 +8,7 @@ import pytest
 from dilithium_py.ml_dsa import ML_DSA_44
 
 from fixtures.cli import cli
+from interfaces.printed import assert_fields
 from swtpm_timing import profiles
 from swtpm_timing.errors import InputError, Refused
 from swtpm_timing.options import Options
@@ -140,6 +141,7 @@ def test_bad_figures_are_refused(tmp_path, text, message):
 
 def test_reproduce_post_quantum():
     result = json.loads(cli("reproduce", "post-quantum", "--json").stdout)
+    assert_fields("reproduce post-quantum", result)
     assert len(result["operations"]) == 15
     needs = {row["variant"]: row for row in result["variants"]}
     assert needs["H-ML-DSA"]["signature_bytes"] == 2420 + 64

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from fixtures.cli import cli
+from interfaces.printed import assert_fields
 from swtpm_timing.errors import Refused
 from swtpm_timing.papers.designs import bench
 from swtpm_timing.papers.designs.log_counters import LogCounters, LogSetup
@@ -118,6 +119,7 @@ def test_the_tpm_refuses_a_forged_or_stale_path(tree):
 def test_reproduce_wallet(tmp_path):
     output = cli("reproduce", "wallet", "--counters=4", "--figures", tmp_path, "--json").stdout
     result = json.loads(output)
+    assert_fields("reproduce wallet", result)
     ours = {
         (cell["scheme"], cell["operation"], cell["chip"], cell["counters"]): cell["our_s"]
         for cell in result["cells"]

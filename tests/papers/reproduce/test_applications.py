@@ -1,5 +1,9 @@
+import json
+
 import pytest
 
+from fixtures.cli import cli
+from interfaces.printed import assert_fields
 from swtpm_timing._support import measurements
 from swtpm_timing.papers.reproduce import applications
 from swtpm_timing.papers.reproduce.applications import APPLICATIONS, Comparison
@@ -7,7 +11,7 @@ from swtpm_timing.scenarios import definition, runner
 
 
 @pytest.mark.vm
-def test_the_commands_that_differ_explain_the_whole_difference(lab):
+def test_the_commands_that_differ_explain_the_whole_difference(lab, monkeypatch):
     rsa, ecc = applications.run(lab, ["sealed-storage"])
     assert (rsa.paper_ms, ecc.paper_mj) == (29661, 11823)
     for one in (rsa, ecc):
@@ -17,6 +21,9 @@ def test_the_commands_that_differ_explain_the_whole_difference(lab):
         assert abs(one.residue_ms) < 0.02 * one.paper_ms
         counts = {d.command: (d.paper_count, d.our_count) for d in one.differences}
         assert (counts["TPM_Seal"], counts["TPM_LoadKey"]) == ((4, 4), (1, 1))
+    monkeypatch.setattr(applications, "run", lambda *_: [rsa, ecc])
+    printed = cli("reproduce", "applications", "sealed-storage", "--json", in_process=True)
+    assert_fields("reproduce applications", json.loads(printed.stdout))
 
 
 def test_the_weights_are_those_that_give_the_papers_own_means():

@@ -3,10 +3,12 @@ import json
 import pytest
 
 from fixtures.cli import cli
+from interfaces.printed import assert_fields
 
 
 def test_all_32_cells_are_charged_as_the_paper_has_them():
     cells = json.loads(cli("reproduce", "commands", "--mode", "account", "--json").stdout)
+    assert_fields("reproduce commands", cells)
     assert len(cells) == 32
     for cell in cells:
         assert cell["paper_profile_ms"] == pytest.approx(cell["model_ms"], abs=2.0)
