@@ -13,14 +13,29 @@ libcrypto = dependency('libcrypto', version: '>=3.0')
 libtpms = dependency('libtpms', version: '>=0.9').partial_dependency(compile_args: true)
 
 preload_headers = include_directories('.')
-pricing_sources = files('meter/commands.c', 'meter/work.c', 'price/price.c', 'price/settings.c')
-meter_sources = files('meter/meter.c', 'meter/primary.c', 'meter/selftest.c', 'meter/wire.c')
+pricing_sources = files(
+  'meter/algorithms.c',
+  'meter/commands.c',
+  'meter/work.c',
+  'persona/persona.c',
+  'price/price.c',
+  'price/settings.c',
+)
+meter_sources = files(
+  'common/bytes.c',
+  'meter/meter.c',
+  'meter/primary.c',
+  'meter/selftest.c',
+  'meter/wire.c',
+)
+persona_sources = files('persona/answers.c', 'persona/needs.c', 'swtpm/exchange.c')
 extension_sources = files('extension/extension.c', 'extension/state.c', 'meter/guard.c')
 
 preload = shared_module(
   'swtpm-timing',
   pricing_sources,
   meter_sources,
+  persona_sources,
   extension_sources,
   files(
     'admit/fault.c',
@@ -33,7 +48,6 @@ preload = shared_module(
     'record/status.c',
     'record/trace.c',
     'swtpm/callbacks.c',
-    'swtpm/exchange.c',
     'swtpm/intercept.c',
     'swtpm/log.c',
     'swtpm/refuse.c',

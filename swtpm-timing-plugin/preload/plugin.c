@@ -25,6 +25,7 @@
 #include "meter/guard.h"
 #include "meter/imports.h"
 #include "meter/meter.h"
+#include "persona/answers.h"
 #include "price/price.h"
 #include "record/status.h"
 #include "record/trace.h"
@@ -39,6 +40,8 @@
 #define LATE_NS NS_PER_MS
 
 static struct pricer *pricer;
+static struct persona persona; /* that of the first settings: it never changes while a TPM runs */
+static struct needs needs;     /* of the present command */
 static struct fault_counts fault_counts;
 static struct totals totals;
 static int64_t last_reply_ns;
@@ -52,6 +55,7 @@ __attribute__((constructor)) static void load(void)
     if (getenv("SWTPM_TIMING_PROBE"))
         _exit(dprintf(STDOUT_FILENO, "swtpm-timing plugin loaded\n") < 0);
     pricer = reload_first();
+    persona = pricer_settings(pricer)->persona;
     trace_open();
     status_open();
     extension_start(getenv("SWTPM_TIMING_EXTENSIONS"));
@@ -87,6 +91,14 @@ static struct bytes admit(struct entry *entry, struct bytes request)
     }
     entry->injection =
         fault_inject(pricer_settings(pricer), &fault_counts, swtpm_is_tpm2(), request);
+    if (swtpm_is_tpm2()) {
+        needs_read(request, &needs);
+        entry->needs = &needs;
+    }
+    if (persona.is_on && entry->injection.answer == ANSWER_NONE && !extension_adds(request))
+        entry->unmet = needs_first_unmet(&needs, &persona);
+    if (entry->unmet)
+        return wire_error(true, 0, entry->unmet->rc);
     return fault_response(entry->injection.answer, swtpm_is_tpm2());
 }
 
@@ -99,6 +111,8 @@ static void run(struct exchange *exchange, struct bytes substitute_response)
     meter_begin(swtpm_is_tpm2(), exchange->request);
     if (substitute_response.data)
         exchange_substitute(exchange, substitute_response);
+    else if (persona.is_on)
+        answer_as(&persona, &needs, exchange);
     else
         exchange_run_in_libtpms(exchange);
 }

@@ -14,7 +14,7 @@ from swtpm_timing.guests import machines
 from swtpm_timing.guests.guest import Guest
 from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.pricing import TPM_VERSIONS
-from swtpm_timing.profiles import Profile
+from swtpm_timing.profiles import Profile, store
 from swtpm_timing.scenarios import application, runner
 from swtpm_timing.studies import applications
 from swtpm_timing.tpm import swtpm
@@ -38,7 +38,10 @@ class Request:
         if version not in TPM_VERSIONS:
             raise InputError(f'tpm_version must be "1.2" or "2.0", not {version!r}')
         profile.require_version(version)
-        return cls(profile, Settings(name).with_texts(texts), version)
+        chosen = Settings(name).with_texts(texts)
+        if chosen.persona:
+            store.persona_of(profile)
+        return cls(profile, chosen, version)
 
 
 class Traced:
@@ -102,9 +105,10 @@ def vm(lab: Lab, request: Request, settings: dict[str, Any], test_file: Path) ->
     table = Table({key: _plain(one) for key, one in settings.items()}, test_file, "tpm_guest.")
     table.allow_only(applications.GUEST_KEYS)
     own = applications.read(table, applications.Sources(test_file), "")
-    (state,) = runner.prepare(lab, own, request.tpm_version, print).values()
+    persona_of = request.profile if request.settings.persona else None
+    (state,) = runner.prepare(lab, own, request.tpm_version, print, persona_of).values()
     with (
-        runner.timing_in(lab, request.profile, request.settings) as timing,
+        machines.timing_in(lab, request.profile, request.settings) as timing,
         machines.restored(lab, state, timing) as guest,
     ):
         own.install(guest)

@@ -39,9 +39,9 @@ def test_it_is_a_key_of_a_study(option, tmp_path):
     value = another_value(option)
     study = definition.load(write_study(tmp_path, settings=f"{option.name} = {json.dumps(value)}"))
     first_timed = next(plan for plan in study.plans.values() if plan.profile)
-    assert first_timed.settings.chosen == {option.name: value}
+    assert first_timed.settings.chosen == {"mode": "account", option.name: value}
 
 
 def test_it_is_a_keyword_of_the_marker(option, tmp_path):
     asked = {option.name: another_value(option)}
-    assert testing.Request.of("instant", asked, tmp_path).settings.chosen == asked
+    assert testing.Request.of("infineon-slb9670", asked, tmp_path).settings.chosen == asked

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/tpm2.h"
 #include "extension/runner.h"
 #include "extension/state.h"
 #include "meter/guard.h"
@@ -17,10 +18,7 @@
 #define FIRST_LINE "swtpm-timing-extensions 1"
 #define MAX_CLAIMS 256
 #define MAX_ARGUMENTS 32
-#define HEADER_SIZE 10
 #define MAX_COMMAND_SIZE 4096
-
-#define TPM2_RC_MEMORY 0x904
 
 static struct claim {
     uint32_t code;
@@ -88,6 +86,13 @@ static const struct claim *claim_of(struct bytes request)
             return &claims[i];
     }
     return NULL;
+}
+
+bool extension_adds(struct bytes request)
+{
+    const struct claim *claim = claim_of(request);
+
+    return claim && claim->name[0];
 }
 
 static struct bytes fail(const char *cause, size_t length)

@@ -9,6 +9,9 @@
 /* Reads the manifest that swtpm_timing/plugin/extension_files.py wrote, if there is one. */
 void extension_start(const char *manifest_path);
 
+/* Whether the command is one that an extension adds, and not a stock one that it intercepts. */
+bool extension_adds(struct bytes request);
+
 /*
  * Returns the response, which is a TPM error if the extension gave none; or no data if
  * no extension claims the command. Call it while the meter is not running.

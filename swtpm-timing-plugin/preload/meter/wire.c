@@ -1,96 +1,26 @@
 /*
- * The only code that reads a guest's bytes. It reads codes, sizes and algorithm
- * numbers, which no session encrypts, and turns them into words of its own: no
- * byte of a request or a response is copied out.
+ * Names a command from a guest's bytes. It reads codes, sizes and algorithm numbers, which no
+ * session encrypts, and turns them into words of its own: no byte of a request or a response is
+ * copied out.
  */
 #include "meter/wire.h"
 
 #include <stdio.h>
 #include <string.h>
 
+#include "common/tpm2.h"
+#include "meter/algorithms.h"
 #include "meter/commands.h"
 #include "meter/primary.h"
 
 enum {
-    HEADER_SIZE = 10,
-    CODE_OFFSET = 6,
-
     TPM_TAG_RSP_COMMAND = 0xc4,
     TPM_RC_FAIL = 0x09,
     TPM_ORD_LOAD_KEY = 0x20,
     TPM_ORD_GET_PUB_KEY = 0x21,
     TPM_ORD_LOAD_KEY_2 = 0x41,
     TPM_ORD_EXECUTE_TRANSPORT = 0xe7,
-
-    TPM2_ST_NO_SESSIONS = 0x8001,
-    TPM2_ST_SESSIONS = 0x8002,
-    TPM2_RC_FAILURE = 0x101,
-    TPM2_HT_PERMANENT = 0x40,
-    TPM2_CC_CREATE_PRIMARY = 0x131,
-    TPM2_CC_SELF_TEST = 0x143,
-    TPM2_CC_CREATE = 0x153,
-    TPM2_CC_RSA_DECRYPT = 0x159,
-    TPM2_CC_SEQUENCE_UPDATE = 0x15c,
-    TPM2_CC_SIGN = 0x15d,
-    TPM2_CC_ENCRYPT_DECRYPT = 0x164,
-    TPM2_CC_RSA_ENCRYPT = 0x174,
-    TPM2_CC_VERIFY_SIGNATURE = 0x177,
-    TPM2_CC_HASH = 0x17d,
-    TPM2_CC_CREATE_LOADED = 0x191,
-    TPM2_CC_ENCRYPT_DECRYPT_2 = 0x193,
-    TPM2_ALG_RSA = 0x01,
-    TPM2_ALG_KEYEDHASH = 0x08,
-    TPM2_ALG_ECC = 0x23,
-    TPM2_ALG_SYMCIPHER = 0x25,
 };
-
-static const char *algorithm_name(uint32_t id)
-{
-    static const char *const names[] = {
-        [0x03] = "tdes",   [0x04] = "sha1",     [0x05] = "hmac",      [0x06] = "aes",
-        [0x0b] = "sha256", [0x0c] = "sha384",   [0x0d] = "sha512",    [0x13] = "sm4",
-        [0x14] = "rsassa", [0x16] = "rsapss",   [0x18] = "ecdsa",     [0x1a] = "ecdaa",
-        [0x1b] = "sm2",    [0x26] = "camellia", [0x1c] = "ecschnorr",
-    };
-
-    return id < sizeof names / sizeof names[0] ? names[id] : NULL;
-}
-
-/* Takes bytes off the front. If there are too few, it takes all and returns none. */
-static struct bytes take(struct bytes *from, size_t size)
-{
-    struct bytes taken = {from->data, size};
-
-    if (size > from->size) {
-        from->size = 0;
-        taken.size = 0;
-    } else if (size) {
-        from->data += size;
-        from->size -= size;
-    }
-    return taken;
-}
-
-static uint32_t take_number(struct bytes *from, size_t size)
-{
-    struct bytes digits = take(from, size);
-    uint32_t value = 0;
-
-    for (size_t i = 0; i < digits.size; i++)
-        value = value << 8 | digits.data[i];
-    return value;
-}
-
-static struct bytes take_sized(struct bytes *from, size_t size_of_size)
-{
-    return take(from, take_number(from, size_of_size));
-}
-
-static uint32_t number_at(struct bytes message, size_t offset, size_t size)
-{
-    take(&message, offset);
-    return take_number(&message, size);
-}
 
 static uint32_t code_of(struct bytes message)
 {
@@ -114,7 +44,7 @@ static const char *second_parameter(struct bytes request, size_t handles)
     struct bytes rest = parameters(request, handles);
 
     take_sized(&rest, 2);
-    return algorithm_name(take_number(&rest, 2));
+    return algorithm_in_variant(take_number(&rest, 2));
 }
 
 static void add_to_variant(struct work *work, const char *part)
@@ -144,7 +74,7 @@ static void describe_creation(struct bytes request, const struct keys_used *used
     if (type == TPM2_ALG_SYMCIPHER) {
         take(&template, 6);       /* nameAlg, objectAttributes */
         take_sized(&template, 2); /* authPolicy */
-        const char *cipher = algorithm_name(take_number(&template, 2));
+        const char *cipher = algorithm_in_variant(take_number(&template, 2));
         if (cipher && work->rc == 0)
             (void)snprintf(work->variant, NAME_SIZE, "%s%u", cipher, take_number(&template, 2));
     } else {
@@ -166,7 +96,7 @@ static void describe_tpm2(struct bytes request, struct bytes response, const str
     add_to_variant(work, used->key);
     switch (code_of(request)) {
     case TPM2_CC_SIGN: /* the scheme may be the key's own, so only the signature tells */
-        add_to_variant(work, algorithm_name(number_at(response, HEADER_SIZE + 4, 2)));
+        add_to_variant(work, algorithm_in_variant(number_at(response, HEADER_SIZE + 4, 2)));
         break;
     case TPM2_CC_VERIFY_SIGNATURE:
         add_to_variant(work, second_parameter(request, 1));
@@ -249,13 +179,9 @@ bool wire_creates_key_pair(struct bytes request)
 struct bytes wire_error(bool tpm2, uint16_t tpm12_code, uint16_t tpm2_code)
 {
     static uint8_t response[HEADER_SIZE] = {[CODE_OFFSET - 1] = HEADER_SIZE};
-    uint16_t tag = tpm2 ? TPM2_ST_NO_SESSIONS : TPM_TAG_RSP_COMMAND;
-    uint16_t code = tpm2 ? tpm2_code : tpm12_code;
 
-    response[0] = (uint8_t)(tag >> 8);
-    response[1] = (uint8_t)tag;
-    response[HEADER_SIZE - 2] = (uint8_t)(code >> 8);
-    response[HEADER_SIZE - 1] = (uint8_t)code;
+    put_number(response, 2, tpm2 ? TPM2_ST_NO_SESSIONS : TPM_TAG_RSP_COMMAND);
+    put_number(response + CODE_OFFSET, 4, tpm2 ? tpm2_code : tpm12_code);
     return (struct bytes){response, sizeof response};
 }
 

@@ -4,12 +4,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "common/bytes.h"
 #include "meter/work.h"
-
-struct bytes {
-    const uint8_t *data;
-    size_t size;
-};
 
 /* What the meter saw of the keys that a command used. Each may be NULL. */
 struct keys_used {

@@ -18,6 +18,11 @@ EXPORT void swtpm_timing_name_of_code(bool tpm2, uint32_t code, char name[NAME_S
     command_name(tpm2, code, name);
 }
 
+EXPORT void swtpm_timing_ability_name(enum kind kind, uint32_t id, char name[NAME_SIZE])
+{
+    ability_name(kind, id, name);
+}
+
 EXPORT struct pricer *swtpm_timing_pricer_new(const char *compiled, size_t *bad_line)
 {
     return pricer_new(compiled, bad_line);

@@ -177,6 +177,31 @@ static void parse_exceeds_ram(struct line *line, struct settings *settings)
         settings->costs[op].exceeds_ram = true;
 }
 
+static void parse_list(struct line *line, struct persona *persona)
+{
+    static const char *const meanings[] = {"lacks", "only"};
+    struct list *list = &persona->lists[choice(line, kind_names, KIND_LIMIT)];
+
+    persona->is_on = true;
+    list->only = choice(line, meanings, 2);
+    list->count = whole(line, 0, MAX_LISTED);
+    for (size_t i = 0; i < list->count; i++)
+        list->ids[i] = (uint32_t)whole(line, 0, UINT32_MAX);
+}
+
+static void parse_property(struct line *line, struct persona *persona, bool is_limit)
+{
+    if (persona->property_count == MAX_PROPERTIES) {
+        line->ok = false;
+        return;
+    }
+    struct property *property = &persona->properties[persona->property_count++];
+    persona->is_on = true;
+    property->id = (uint32_t)whole(line, 0, UINT32_MAX);
+    property->value = (uint32_t)whole(line, 0, UINT32_MAX);
+    property->is_limit = is_limit;
+}
+
 static bool parse_line(char *text, struct settings *settings)
 {
     struct line line = {text, true};
@@ -192,6 +217,10 @@ static bool parse_line(char *text, struct settings *settings)
         parse_fault(&line, settings);
     else if (strcmp(kind, "unfit") == 0)
         parse_exceeds_ram(&line, settings);
+    else if (strcmp(kind, "list") == 0)
+        parse_list(&line, &settings->persona);
+    else if (strcmp(kind, "identity") == 0 || strcmp(kind, "limit") == 0)
+        parse_property(&line, &settings->persona, strcmp(kind, "limit") == 0);
     else
         return false;
     return line.ok && !line.rest;

@@ -10,6 +10,7 @@
 #include <stdint.h>
 
 #include "meter/work.h"
+#include "persona/persona.h"
 
 #define SETTINGS_MAX_BYTES (4 << 20)
 #define MAX_HEADER_BYTES 3072
@@ -90,6 +91,7 @@ struct settings {
     uint64_t trace_limit;
     size_t fault_count;
     struct fault faults[MAX_FAULTS];
+    struct persona persona;
 };
 
 /* Returns NULL, and the number of the bad line, unless the text is whole. */

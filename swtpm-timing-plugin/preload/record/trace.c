@@ -95,6 +95,42 @@ static void append_work(const struct work *work)
     text_append(&line, "},\"idle_ms\":" MS_FORMAT, MS(work->idle_ns));
 }
 
+/* An object with a list of names for each kind, and with an object of sizes for the limits. */
+static void append_needs(const struct needs *needs)
+{
+    const char *separator = "";
+    char name[NAME_SIZE];
+
+    text_append(&line, ",\"needs\":{");
+    for (enum kind kind = 0; kind < KIND_COUNT; kind++) {
+        const char *brackets = kind == KIND_LIMIT ? "{}" : "[]";
+        size_t count = 0;
+
+        for (const struct need *need = needs->list; need < needs->list + needs->count; need++) {
+            if (need->kind != kind || need->is_evident)
+                continue;
+            if (count == 0)
+                text_append(&line, "%s\"%s\":%c", separator, kind_names[kind], brackets[0]);
+            ability_name(kind, need->id, name);
+            text_append(&line, "%s\"%s\"", count++ ? "," : "", name);
+            if (kind == KIND_LIMIT)
+                text_append(&line, ":%" PRIu32, need->size);
+            separator = ",";
+        }
+        if (count)
+            text_append(&line, "%c", brackets[1]);
+    }
+    text_append(&line, "}");
+}
+
+static void append_refusal(const struct need *unmet)
+{
+    char name[NAME_SIZE];
+
+    ability_name(unmet->kind, unmet->id, name);
+    text_append(&line, ",\"refused\":\"%s\"", name);
+}
+
 static void append_charge(const struct settings *settings, const struct charge *charge)
 {
     text_append(&line, ",\"charged_ms\":" MS_FORMAT ",\"basis\":\"%s\"", MS(charge->ns),
@@ -115,6 +151,10 @@ void trace_prepare(const struct settings *settings, const struct entry *entry)
     text_append(&line, "{\"seq\":%" PRIu64 ",\"time\":%" PRId64 ".%06" PRId64, entry->seq,
                 unix_ns / NS_PER_S, unix_ns % NS_PER_S / 1000);
     append_work(entry->work);
+    if (entry->needs)
+        append_needs(entry->needs);
+    if (entry->unmet)
+        append_refusal(entry->unmet);
     append_charge(settings, &entry->charge);
     if (entry->injection.answer != ANSWER_NONE)
         text_append(&line, ",\"fault\":\"%s\"", answer_names[entry->injection.answer]);

@@ -5,6 +5,7 @@
 
 #include "admit/fault.h"
 #include "meter/work.h"
+#include "persona/needs.h"
 #include "price/price.h"
 
 /* One command, as it is known before the wait. */
@@ -14,6 +15,8 @@ struct entry {
     const struct work *work;
     struct charge charge;
     struct injection injection;
+    const struct needs *needs; /* NULL on a TPM 1.2 */
+    const struct need *unmet;  /* for which the persona refused the command, or NULL */
     bool new_settings;
 };
 

@@ -5,10 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/tpm2.h"
 #include "swtpm/intercept.h"
 
 #define CALLERS_FRAME_SIZE (64 << 10)
-#define TPM2_CC_SHUTDOWN 0x145
 
 /*
  * swtpm 0.10 sends a TPM2_Shutdown of its own before it resets or ends a TPM, and QEMU would

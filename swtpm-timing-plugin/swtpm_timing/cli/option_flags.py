@@ -47,6 +47,16 @@ def profile_flag(metavar: str, help: str, **more: Any) -> Callable[[_Command], _
     )
 
 
+profiles_flag = click.option(
+    "--profile",
+    "names",
+    multiple=True,
+    metavar="NAME|FILE",
+    help="May be repeated.",
+    shell_complete=completion.profiles,
+)
+
+
 def extension_flag(metavar: str) -> Callable[[_Command], _Command]:
     return click.option(
         "--extension",

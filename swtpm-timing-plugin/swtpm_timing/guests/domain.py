@@ -70,6 +70,8 @@ def place(domain: Element, folder: Path, link: Link, timing: Element | None) -> 
     command_line.clear()
     for argument in link.qemu_arguments():
         SubElement(command_line, f"{_QEMU}arg", value=argument)
+    for booted_with in domain.findall("metadata"):
+        domain.remove(booted_with)
     if timing is not None:
         SubElement(domain, "metadata").append(timing)
 

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from xml.etree import ElementTree
@@ -18,8 +18,13 @@ from swtpm_timing.guests import accelerator, cache, domain, steps
 from swtpm_timing.guests.guest import TIMEOUT_S, Guest
 from swtpm_timing.guests.network import Link
 from swtpm_timing.guests.virsh import virsh
+from swtpm_timing.options import Options
+from swtpm_timing.plugin.settings import Settings
+from swtpm_timing.profiles import Profile, store, temporary
+from swtpm_timing.profiles.digests import persona_digest
 from swtpm_timing.virt import status
 from swtpm_timing.virt.connection import connect
+from swtpm_timing.virt.domain import metadata
 from swtpm_timing.virt.lab import Lab
 
 _MEMORY = "memory.save"
@@ -41,20 +46,28 @@ def saved(
     prepare: str = "",
     progress: Progress = quiet,
     stdin: bytes = b"",
+    persona_of: Profile | None = None,
 ) -> Saved:
     """Return a guest that booted on stock swtpm and ran the shell command `prepare` on `stdin`.
 
+    A kernel asks what the TPM has only once, so one that is to meet a persona boots under it.
     One with a boot loader is there to have its boot measured, so it is saved before it starts.
     """
     chosen = accelerator.choose(hardware.image.folder / "vmlinuz", progress)
+
+    chip = None if hardware.boot_loader else persona_of
 
     def make(folder: Path) -> None:
         verb = "Making" if hardware.boot_loader else "Booting"
         progress(
             f"{verb} {hardware.name} with TPM {hardware.tpm_version} on {chosen.upper()}, once"
         )
-        with _scratch() as files:
-            xml = unbooted(hardware, chosen, files)
+        untimed = Settings(options=Options(mode="account"), persona=True)
+        with (
+            _scratch() as files,
+            timing_in(lab, chip, untimed) if chip else nullcontext() as timing,
+        ):
+            xml = unbooted(hardware, chosen, files, timing)
             with running(lab.uri, hardware, xml, files, TIMEOUT_S) as guest:
                 if not hardware.boot_loader:
                     with _explained(guest, "booting"):
@@ -77,7 +90,16 @@ def saved(
         inputs.append(cache.file_digest(domain.OVMF))  # the saved memory holds the firmware
     if stdin:
         inputs.append(hashlib.sha256(stdin).hexdigest())
+    if chip:
+        inputs.append(persona_digest(store.persona_of(chip)))
     return Saved(hardware, chosen, cache.entry(f"vm-{hardware.name}", inputs, make, progress))
+
+
+@contextmanager
+def timing_in(lab: Lab, profile: Profile, settings: Settings) -> Iterator[Element]:
+    """Yield the element that gives a lab's VM a traced TPM, also if the profile is a file."""
+    with temporary.installed(profile, lab.root) as name:
+        yield metadata.element(replace(settings, profile=name, trace=True))
 
 
 @contextmanager
@@ -129,14 +151,16 @@ def twin_without_tpm(guest: Guest) -> Iterator[Guest]:
             yield twin
 
 
-def unbooted(hardware: domain.Hardware, chosen: str, files: Path) -> Element:
+def unbooted(
+    hardware: domain.Hardware, chosen: str, files: Path, timing: Element | None = None
+) -> Element:
     """Make the disks of a VM that has yet to boot, and describe it."""
     disk = hardware.image.folder / "disk.raw"
     overlay = ["qemu-img", "create", "-q", "-f", "qcow2", "-F", "raw", "-b"]
     steps.run("Making the guest's disk", [*overlay, disk, files / domain.DISK], quiet)
     _fill_esp(hardware, files)
     xml = domain.new(hardware, chosen)
-    domain.place(xml, files, Link(), None)
+    domain.place(xml, files, Link(), timing)
     return xml
 
 

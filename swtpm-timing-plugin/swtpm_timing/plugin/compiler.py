@@ -11,7 +11,18 @@ from swtpm_timing.faults import MAX_FAULTS, Fault
 from swtpm_timing.options import Options
 from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.pricing import Pricer, version_of
-from swtpm_timing.profiles import CommandTime, Cost, Profile, digest, gaps, spreads
+from swtpm_timing.profiles import (
+    CommandTime,
+    Cost,
+    Profile,
+    abilities,
+    digest,
+    gaps,
+    spreads,
+    store,
+)
+from swtpm_timing.profiles.digests import persona_digest
+from swtpm_timing.profiles.persona import Persona
 
 # The plugin of a VM that has run since before an upgrade reads this text too, so its words stay.
 _FIRST_LINE = "swtpm-timing-table 1"
@@ -36,6 +47,13 @@ def compile_settings(profile: Profile, settings: Settings, tpm_version: str | No
         "faults": list(map(str, faults)),
         "bus_ms": bus_ms,
     }
+    persona_lines: list[str] = []
+    if settings.persona:
+        persona = store.persona_of(profile)
+        if tpm_version == "1.2":
+            raise InputError("only a TPM 2.0 can have a persona, and this is a TPM 1.2")
+        header["persona"] = persona_digest(persona)
+        persona_lines = [*_persona_lines(persona)]
     options_line = _line(
         "options",
         profile.tpm_version or "either",
@@ -48,8 +66,8 @@ def compile_settings(profile: Profile, settings: Settings, tpm_version: str | No
         settings.trace_mib << 20,
         json.dumps(header, separators=(",", ":"))[1:-1],
     )
-    lines = [_FIRST_LINE, options_line, *_price_lines(profile), *map(_fault_line, faults), "end\n"]
-    text = "\n".join(lines)
+    lines = [_FIRST_LINE, options_line, *_price_lines(profile), *map(_fault_line, faults)]
+    text = "\n".join([*lines, *persona_lines, "end\n"])
     if len(text) > _MAX_BYTES:
         raise InputError(f"profile {profile.name} has more quantiles than the plugin can hold")
     return text
@@ -84,6 +102,19 @@ def _fault_line(fault: Fault) -> str:
     stall_ns = round((fault.stall_ms or 0) * 1e6)
     chance = 1 if fault.probability is None else fault.probability
     return _line("fault", fault.command, stall_ns, fault.answer or "none", fault.nth or 0, chance)
+
+
+def _persona_lines(persona: Persona) -> Iterator[str]:
+    """What is not known of the chip is allowed."""
+    for kind, one in persona.lists.items():
+        names = one.those(True) + one.those(None) if one.is_complete else one.those(False)
+        numbers = (abilities.number_of(kind, name) for name in names)
+        yield _line("list", kind, "only" if one.is_complete else "lacks", len(names), *numbers)
+    for name, value in persona.values.items():
+        if name in abilities.LIMITS:
+            yield _line("limit", abilities.LIMITS[name], value)
+        else:
+            yield _line("identity", abilities.IDENTITY[name], value)
 
 
 def _spread(cost: Cost) -> str:

@@ -28,6 +28,7 @@ class Settings:
     )
     trace_mib: int = option(1024, "End the trace at this size.", least=1, most=1 << 30)
     extensions: tuple[str, ...] = ()
+    persona: bool = option(False, "Answer as the chip does, and refuse what it lacks.")
 
     def __post_init__(self) -> None:
         for name in OPTIONS.keys() - PRICING_OPTIONS.keys():

@@ -29,6 +29,8 @@ for _function in (_library.swtpm_timing_op_name, _library.swtpm_timing_command_n
 
 _library.swtpm_timing_name_of_code.argtypes = [ctypes.c_bool, ctypes.c_uint32, ctypes.c_char_p]
 _library.swtpm_timing_name_of_code.restype = None
+_library.swtpm_timing_ability_name.argtypes = [ctypes.c_int, ctypes.c_uint32, ctypes.c_char_p]
+_library.swtpm_timing_ability_name.restype = None
 
 OPS = _names(_library.swtpm_timing_op_name)
 """Every kind of work that has a cost."""
@@ -47,6 +49,13 @@ def spelling_of(command: str) -> str | None:
         _library.swtpm_timing_name_of_code(code[1] == "tpm2", int(code[2], 16), name)
         return name.value.decode()
     return _SPELLINGS.get(command.lower())
+
+
+def ability_name(kind: int, number: int) -> str:
+    """Return the plugin's name for a number of one `enum kind` of preload/persona/persona.h."""
+    name = ctypes.create_string_buffer(64)
+    _library.swtpm_timing_ability_name(kind, number, name)
+    return name.value.decode()
 
 
 def version_of(command: str) -> str:

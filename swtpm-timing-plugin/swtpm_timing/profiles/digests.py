@@ -10,6 +10,7 @@ import json
 from collections.abc import Mapping
 
 from swtpm_timing.profiles.model import CommandTime, Cost, Profile
+from swtpm_timing.profiles.persona import Persona
 
 
 def digest(profile: Profile) -> str:
@@ -23,6 +24,17 @@ def digest(profile: Profile) -> str:
     # These keys are part of stored digests, so they can never be renamed.
     stated = {"costs": _costs(profile), "commands": commands, "unfit": profile.ops_exceeding_ram}
     return f"sha256:{_sha256(stated)}"
+
+
+def persona_digest(persona: Persona) -> str:
+    """Return a digest of all that a TPM under this persona would answer and refuse."""
+    lists = {
+        kind: {"only": sorted(one.those(True) + one.those(None))}
+        if one.is_complete
+        else {"lacks": sorted(one.those(False))}
+        for kind, one in persona.lists.items()
+    }
+    return f"sha256:{_sha256({'lists': lists, 'properties': persona.values})}"
 
 
 def _sha256(value: object) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from swtpm_timing.errors import InputError
 from swtpm_timing.pricing import Work
+from swtpm_timing.profiles.persona import Persona
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ class Profile:
     parent: "Profile | None" = None
     memory: Mapping[str, Memory] = field(default_factory=dict)
     ram_bytes: int | None = None
+    persona: Persona | None = None
 
     def has_room_for(self, op: str) -> bool:
         if self.ram_bytes is None or op not in self.memory:

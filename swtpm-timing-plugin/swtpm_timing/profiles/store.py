@@ -11,6 +11,7 @@ from swtpm_timing._support import paths
 from swtpm_timing.errors import InputError, suggestion
 from swtpm_timing.profiles import pro_format, toml_format
 from swtpm_timing.profiles.model import Profile
+from swtpm_timing.profiles.persona import Persona
 
 TEMPORARY, ADMINISTRATORS, SHIPPED = paths.PROFILE_FOLDERS
 
@@ -77,6 +78,21 @@ def labels(name: str) -> dict[str, str | None]:
     if _candidates(name, [ADMINISTRATORS]) or not _candidates(name, [SHIPPED]):
         return find(name).labels
     return _shipped_heading(name).labels
+
+
+def persona_of(profile: Profile) -> Persona:
+    """Return a profile's persona, or say which profiles have one."""
+    if profile.persona:
+        return profile.persona
+    having = [one for one in map(load, sorted(SHIPPED.glob("*.toml"))) if one.persona]
+    short = [one.name for one in having if one.parent]
+    same_vendor = [one.name for one in having if one.parent and one.vendor == profile.vendor]
+    raise InputError(
+        f"profile {profile.name} has no persona, since "
+        + ("only a TPM 2.0 can" if profile.tpm_version == "1.2" else "its abilities are not known")
+        + f". These have one: {', '.join(dict.fromkeys(same_vendor + short))};"
+        " `swtpm-timing profiles list --has rsa` shows the rest"
+    )
 
 
 def _shipped_heading(name: str) -> Profile:

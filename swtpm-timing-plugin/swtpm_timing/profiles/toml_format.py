@@ -8,7 +8,7 @@ from pathlib import Path
 from swtpm_timing._support.tomlfile import Table
 from swtpm_timing.errors import InputError, suggestion
 from swtpm_timing.pricing import BASES, COMMANDS, OPS, TPM_VERSIONS, Work, spelling_of, version_of
-from swtpm_timing.profiles import gaps, spreads
+from swtpm_timing.profiles import gaps, persona_format, spreads
 from swtpm_timing.profiles.model import CommandTime, Cost, Memory, Profile
 
 FORMAT = 1
@@ -18,7 +18,7 @@ LABELS = ("vendor", "model", "firmware", "description")
 
 _WORK_OPS = [op for op in OPS if op not in ("command", "in_byte", "out_byte")]
 _HEAD_KEYS = ("format", "extends", "tpm_version", *LABELS, "ram_bytes")
-_KEYS = (*_HEAD_KEYS, "sources", "costs", "commands", "memory")
+_KEYS = (*_HEAD_KEYS, "sources", "costs", "commands", "memory", "persona")
 _FIGURE_KEYS = ("time_ms", "energy_mj", "quantiles_ms", "basis", "source")
 _KEYGEN_KEYS = ("distribution", "pool_primes")
 _COMMAND_KEYS = ("command", "variant", "in_bytes", "out_bytes", "ops", "in_byte_ms", "in_byte_mj")
@@ -42,8 +42,13 @@ def read(path: Path, resolve: Callable[[str], Profile]) -> Profile:
         parent=parent,
         memory={**base.memory, **_memory(file.table("memory"), sources)},
         ram_bytes=file.count("ram_bytes") if "ram_bytes" in file else base.ram_bytes,
+        persona=persona_format.read(
+            file.table("persona"), base.persona, lambda entry: _source(entry, sources)
+        ),
         **labels,
     )
+    if profile.persona and tpm_version == "1.2":
+        raise file.error("persona", "only a TPM 2.0 can have one")
     for choices in gaps.REQUIRED:
         if not profile.costs.keys() & choices:
             raise file.error(f"costs.{choices[0]}", "missing; state it, or extend a profile")

@@ -2,14 +2,17 @@
 
 import json
 import re
+import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 
+from swtpm_timing.profiles import persona_format
 from swtpm_timing.profiles.model import CommandTime, Cost, Profile
 from swtpm_timing.profiles.toml_format import FORMAT, LABELS
 
 _INHERITED = ("tpm_version", *LABELS, "ram_bytes")
+_LIST_WIDTH = 96
 
 
 def dumps(profile: Profile, comment: str = "", extends: str | None = None) -> str:
@@ -23,6 +26,8 @@ def dumps(profile: Profile, comment: str = "", extends: str | None = None) -> st
     times = profile.own_commands
     figures = [*costs.values(), *(time.cost for time in times)]
     texts = dict.fromkeys([one.source for one in figures] + [one.source for one in memory.values()])
+    persona = dict(persona_format.tables(profile.persona, base.persona)) if profile.persona else {}
+    texts |= dict.fromkeys(str(table["source"]) for table in persona.values())
     sources = {text: f"s{number}" for number, text in enumerate(texts, 1)}
 
     head: dict[str, object] = {"format": FORMAT}
@@ -31,6 +36,10 @@ def dumps(profile: Profile, comment: str = "", extends: str | None = None) -> st
     parts = [_comment(comment) + _pairs(head)]
     if sources:
         parts.append("[sources]\n" + _pairs({key: text for text, key in sources.items()}))
+    parts += [
+        f"[persona.{part}]\n" + _pairs(table | {"source": sources[str(table["source"])]})
+        for part, table in persona.items()
+    ]
     parts += [f"[costs.{op}]\n" + _pairs(_cost(cost, sources)) for op, cost in costs.items()]
     parts += [
         f"[memory.{op}]\n" + _pairs(asdict(need) | {"source": sources[need.source]})
@@ -97,6 +106,9 @@ def _pairs(values: Mapping[str, object]) -> str:
 def _value(value: object) -> str:
     if isinstance(value, str):
         return _string(value)
+    if isinstance(value, list):
+        lines = textwrap.wrap(", ".join(map(_value, value)), _LIST_WIDTH)
+        return "[\n  " + "\n  ".join(lines) + ",\n]" if lines[1:] else f"[{''.join(lines)}]"
     if isinstance(value, dict):
         return f"{{ {', '.join(_assignments(value))} }}"
     return str(value).removesuffix(".0")

@@ -4,12 +4,11 @@ import importlib.util
 import shutil
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-from xml.etree.ElementTree import Element
 
 from swtpm_timing import profiles
 from swtpm_timing._support.messages import Progress, quiet
@@ -18,14 +17,12 @@ from swtpm_timing.guests import machines, network
 from swtpm_timing.guests.domain import Hardware
 from swtpm_timing.guests.guest import TIMEOUT_S, Guest
 from swtpm_timing.options import Options
-from swtpm_timing.plugin import extension_files
+from swtpm_timing.plugin import compiler, extension_files
 from swtpm_timing.plugin.settings import Settings
-from swtpm_timing.profiles import temporary
 from swtpm_timing.scenarios import results
 from swtpm_timing.scenarios.application import Application
 from swtpm_timing.scenarios.definition import Scenario, Value
 from swtpm_timing.scenarios.run import Run
-from swtpm_timing.virt.domain import metadata
 from swtpm_timing.virt.lab import Lab
 
 
@@ -39,6 +36,10 @@ class Plan:
     profile: profiles.Profile | None
     settings: Settings
     parameters: dict[str, Value]
+
+    @property
+    def persona_of(self) -> profiles.Profile | None:
+        return self.profile if self.settings.persona else None
 
 
 def plan(
@@ -63,6 +64,7 @@ def plan(
         raise InputError(f"{scenario.name} runs on TPM {supported}, not on TPM {version}")
     if chip:
         chip.require_version(version)
+        compiler.compile_settings(chip, settings, version)
     for name in scenario.extensions.get(version, ()):
         extension_files.find(name)
         if chip is None:
@@ -73,7 +75,11 @@ def plan(
 
 
 def prepare(
-    lab: Lab, scenario: Scenario, tpm_version: str, progress: Progress = quiet
+    lab: Lab,
+    scenario: Scenario,
+    tpm_version: str,
+    progress: Progress = quiet,
+    persona_of: profiles.Profile | None = None,
 ) -> dict[str, machines.Saved]:
     """Return the scenario's saved guests, building and booting whatever the cache lacks."""
     image = scenario.image(progress)
@@ -84,7 +90,10 @@ def prepare(
         hardware = Hardware(
             vm, image, version, guest.memory_mib, guest.kernel_arguments, guest.boot_loader
         )
-        states[name] = machines.saved(lab, hardware, guest.prepare, progress, guest.prepare_stdin)
+        chip = persona_of if guest.uses_tpm else None
+        states[name] = machines.saved(
+            lab, hardware, guest.prepare, progress, guest.prepare_stdin, chip
+        )
     return states
 
 
@@ -100,7 +109,7 @@ def execute(
     scenario, profile = plan.scenario, plan.profile
     if keep:
         keep.mkdir(parents=True, exist_ok=True)
-    states = prepare(lab, scenario, plan.tpm_version, progress)
+    states = prepare(lab, scenario, plan.tpm_version, progress, plan.persona_of)
     title = f"{scenario.name} on {profile.name if profile else 'stock swtpm'}"
     progress(f"{title}: restoring {', '.join(states)}")
     with ExitStack() as stack:
@@ -108,7 +117,7 @@ def execute(
         if profile:
             extensions = scenario.extensions.get(plan.tpm_version, ())
             settings = replace(plan.settings, extensions=extensions)
-            timing = stack.enter_context(timing_in(lab, profile, settings))
+            timing = stack.enter_context(machines.timing_in(lab, profile, settings))
         for name, link in network.links(list(states)).items():
             own_timing = timing if scenario.guests[name].uses_tpm else None
             machine = machines.restored(lab, states[name], own_timing, link, timeout_s)
@@ -133,13 +142,6 @@ def execute(
             metrics=run.metrics,
             other_options=plan.settings.other_options,
         )
-
-
-@contextmanager
-def timing_in(lab: Lab, profile: profiles.Profile, settings: Settings) -> Iterator[Element]:
-    """Yield the element that gives a lab's VM a traced TPM, also if the profile is a file."""
-    with temporary.installed(profile, lab.root) as name:
-        yield metadata.element(replace(settings, profile=name, trace=True))
 
 
 def _call(plan: Plan, run: Run) -> None:

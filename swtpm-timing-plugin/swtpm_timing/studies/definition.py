@@ -16,7 +16,8 @@ from swtpm_timing.options import Option
 from swtpm_timing.plugin import extension_files
 from swtpm_timing.plugin.settings import OPTIONS, Settings
 from swtpm_timing.profiles import Profile
-from swtpm_timing.profiles.store import is_installed, own_files
+from swtpm_timing.profiles.digests import persona_digest
+from swtpm_timing.profiles.store import is_installed, own_files, persona_of
 from swtpm_timing.scenarios import definition, runner
 from swtpm_timing.scenarios.application import Application
 from swtpm_timing.scenarios.definition import Scenario, Value
@@ -77,6 +78,8 @@ def load(path: Path) -> Study:
     top.allow_only(_KEYS)
     sources = Sources(path)
     chips, settings = _profiles(top, sources), _settings(top)
+    with top.blamed("persona"):
+        personas = {one.name: persona_digest(persona_of(one)) for one in chips if settings.persona}
     repeats = _positive(top, "repeats", REPEATS, MAX_CELLS)
     listed = top.table("scenarios")
     rows = [row for name in listed for row in _rows(listed, name, sources, chips)]
@@ -92,7 +95,7 @@ def load(path: Path) -> Study:
     digests = {chip.name: profiles.digest(chip) for chip in chips}
     # Repeat by repeat, so that a host that slows down over the hours slows all profiles alike.
     planned = [
-        _cell(row, chip, digests[chip.name] if chip else None, settings, repeat)
+        _cell(row, chip, digests, personas, settings, repeat)
         for repeat in range(1, repeats + 1)
         for row in rows
         for chip in row.chips
@@ -238,13 +241,20 @@ def _grid(where: Table, scenario: Scenario) -> list[dict[str, Value]]:
 
 
 def _cell(
-    row: _Row, chip: Profile | None, digest: str | None, settings: Settings, repeat: int
+    row: _Row,
+    chip: Profile | None,
+    digests: Mapping[str, str],
+    personas: Mapping[str, str],
+    settings: Settings,
+    repeat: int,
 ) -> tuple[Cell, runner.Plan]:
     seed = settings.options.seed + repeat - 1
     settings = settings.with_options({"seed": seed}) if chip else Settings()
     name, options, others = chip.name if chip else None, settings.options, settings.other_options
+    digest = digests[chip.name] if chip else None
     # A cell with no other option keeps the id that it had before there were any.
     identity = [row.workload, row.inputs_digest, name, digest, options, repeat, *others.items()]
+    identity += [personas[chip.name]] if chip and personas else []
     cell_id = hashlib.sha256(canonical(identity)).hexdigest()[:16]
     cell = Cell(cell_id, row.workload, name, digest, options, repeat, others)
     return cell, replace(row.plan, profile=chip, settings=settings)

@@ -79,7 +79,7 @@ def _run_cell(lab: Lab, study: Study, cell: Cell, results: Store, progress: Prog
     plan = study.plans[cell.id]
     with results.filling(cell) as folder:
         try:
-            runner.prepare(lab, plan.scenario, plan.tpm_version, progress)
+            runner.prepare(lab, plan.scenario, plan.tpm_version, progress, plan.persona_of)
             result = runner.execute(lab, plan, timeout_s=study.timeout_s, keep=folder)
         except Error as error:
             (folder / store.ERROR).write_text(str(error), "utf-8")

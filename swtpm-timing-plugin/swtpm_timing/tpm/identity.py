@@ -4,17 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from swtpm_timing.errors import Error
+from swtpm_timing.profiles.abilities import IDENTITY
+from swtpm_timing.tpm.capabilities import fixed_properties
 from swtpm_timing.tpm.connection import Connection, code_of
 from swtpm_timing.tpm.tpm2 import CAPABILITY_PROPERTIES, TAG_NO_SESSIONS, Code, Tpm2
 from swtpm_timing.tpm.tpm12 import CAPABILITY_VERSION, TAG_REPLY, Tpm12
 from swtpm_timing.tpm.wire import frame, u16, u32
-
-PROPERTIES = {
-    "MANUFACTURER": 0x105,
-    **{f"VENDOR_STRING_{part}": 0x105 + part for part in (1, 2, 3, 4)},
-    "FIRMWARE_VERSION_1": 0x10B,
-    "FIRMWARE_VERSION_2": 0x10C,
-}
 
 # TCG TPM Vendor ID Registry.
 _VENDORS = {
@@ -44,16 +39,16 @@ class Chip:
 
     @classmethod
     def from_properties(cls, values: Mapping[str, int]) -> "Chip":
-        """Read a TPM 2.0's fixed properties, by their names in PROPERTIES."""
+        """Read a TPM 2.0's fixed properties, by their names in `abilities.IDENTITY`."""
 
         def joined(prefix: str) -> bytes:
-            names = [name for name in PROPERTIES if name.startswith(prefix) and name in values]
+            names = [name for name in IDENTITY if name.startswith(prefix) and name in values]
             return b"".join(u32(values[name]) for name in names)
 
-        version = joined("FIRMWARE")
+        version = joined("firmware")
         parts = (int.from_bytes(version[at : at + 2]) for at in range(0, len(version), 2))
         firmware = ".".join(map(str, parts))
-        return cls("2.0", _text(joined("MANUFACTURER")), _text(joined("VENDOR")), firmware)
+        return cls("2.0", _text(joined("manufacturer")), _text(joined("vendor_string")), firmware)
 
     @property
     def vendor(self) -> str:
@@ -67,7 +62,7 @@ class Chip:
 
 def identify(connection: Connection) -> Chip:
     """Send a TPM 2.0 command. A TPM 1.2 is recognised by the tag of its error."""
-    first = PROPERTIES["MANUFACTURER"]
+    first = IDENTITY["manufacturer"]
     question = u32(CAPABILITY_PROPERTIES) + u32(first) + u32(1)
     answer = connection.transmit(frame(TAG_NO_SESSIONS, Code.GetCapability, question))
     if answer.startswith(u16(TAG_REPLY)):
@@ -80,8 +75,7 @@ def identify(connection: Connection) -> Chip:
         raise Error("what answered is not a TPM")
     if code_of(answer) == _NOT_STARTED:
         raise Error("the TPM has not been started; run `tpm2_startup -c` first")
-    values = Tpm2(connection).properties(first, len(PROPERTIES) + 1)
-    return Chip.from_properties({name: values.get(tag, 0) for name, tag in PROPERTIES.items()})
+    return Chip.from_properties(fixed_properties(Tpm2(connection)))
 
 
 def _text(letters: bytes) -> str:

@@ -7,45 +7,11 @@ import hashlib
 from collections.abc import Mapping
 
 from swtpm_timing.errors import Error
+from swtpm_timing.profiles import abilities
 from swtpm_timing.tpm.tpm2 import EMPTY, sized
 from swtpm_timing.tpm.wire import u16, u32
 
-# TCG Algorithm Registry.
-ALGORITHMS = {
-    "RSA": 0x01,
-    "TDES": 0x03,
-    "SHA1": 0x04,
-    "HMAC": 0x05,
-    "AES": 0x06,
-    "KEYEDHASH": 0x08,
-    "SHA256": 0x0B,
-    "SHA384": 0x0C,
-    "SHA512": 0x0D,
-    "NULL": 0x10,
-    "SM3_256": 0x12,
-    "SM4": 0x13,
-    "RSASSA": 0x14,
-    "RSAES": 0x15,
-    "RSAPSS": 0x16,
-    "OAEP": 0x17,
-    "ECDSA": 0x18,
-    "ECDH": 0x19,
-    "ECDAA": 0x1A,
-    "SM2": 0x1B,
-    "ECSCHNORR": 0x1C,
-    "ECMQV": 0x1D,
-    "ECC": 0x23,
-    "SYMCIPHER": 0x25,
-    "CAMELLIA": 0x26,
-    "SHA3_256": 0x27,
-    "SHA3_384": 0x28,
-    "SHA3_512": 0x29,
-    "CTR": 0x40,
-    "OFB": 0x41,
-    "CBC": 0x42,
-    "CFB": 0x43,
-    "ECB": 0x44,
-}
+ALGORITHMS = {name.upper(): number for name, number in abilities.named("algorithms").items()}
 CURVES = {
     "NIST_P192": 0x01,
     "NIST_P224": 0x02,

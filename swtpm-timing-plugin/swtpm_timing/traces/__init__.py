@@ -1,6 +1,6 @@
 """What the plugin recorded. docs/formats.md describes the file."""
 
-from swtpm_timing.traces.reader import Record, Trace, TruncatedTraceWarning, read, recent
+from swtpm_timing.traces.reader import Record, Trace, TruncatedTraceWarning, read, read_all, recent
 from swtpm_timing.traces.repricing import reprice
 from swtpm_timing.traces.summary import CommandSummary, Summary, add_up, summarize
 
@@ -12,6 +12,7 @@ __all__ = [
     "TruncatedTraceWarning",
     "add_up",
     "read",
+    "read_all",
     "recent",
     "reprice",
     "summarize",

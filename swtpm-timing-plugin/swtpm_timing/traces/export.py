@@ -20,7 +20,9 @@ def to_csv(trace: Trace, file: TextIO) -> None:
     def row(record: Record) -> list[object]:
         ops = " ".join(f"{op}={count}" for op, count in record.ops.items())
         changed = record.changed and json.dumps(record.changed)
-        return list((msgspec.structs.asdict(record) | {"ops": ops, "changed": changed}).values())
+        needs = record.needs and msgspec.json.encode(record.needs).decode()
+        texts = {"ops": ops, "changed": changed, "needs": needs}
+        return list((msgspec.structs.asdict(record) | texts).values())
 
     write_csv(file, Record.__struct_fields__, map(row, trace))
 

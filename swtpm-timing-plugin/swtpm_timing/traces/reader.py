@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Annotated, Any, Literal
@@ -24,6 +24,17 @@ _Word = Annotated[str, msgspec.Meta(max_length=63)]
 
 class TruncatedTraceWarning(UserWarning):
     """A trace ends before its run did: its disk was full, or it reached its limit."""
+
+
+class Needs(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """What the parameters of a TPM 2.0 command name. The fields are the tables of a persona."""
+
+    commands: tuple[_Word, ...] = ()
+    algorithms: tuple[_Word, ...] = ()
+    curves: tuple[_Word, ...] = ()
+    key_sizes: tuple[_Word, ...] = ()
+    pcr_banks: tuple[_Word, ...] = ()
+    limits: dict[_Word, _Count] = {}
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -50,6 +61,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=F
     stall_ms: _Amount = 0.0
     changed: dict[str, Any] | None = None
     last: bool = False
+    needs: Needs | None = None
+    refused: _Word | None = None
 
     @property
     def work(self) -> Work:
@@ -125,6 +138,16 @@ def read(path: str | Path) -> Trace:
             return Trace(path, header, msgspec.convert(header, _Header).options)
     except (ValueError, msgspec.ValidationError) as error:
         raise InputError(f"{path}: not a trace: its first line is no header ({error})") from None
+
+
+def read_all(paths: Iterable[Path]) -> list[Trace]:
+    """Read traces, and every `*.jsonl` of each folder among them. None is read twice."""
+    files: dict[Path, Path] = {}
+    for path in paths:
+        if not (found := sorted(path.glob("*.jsonl")) if path.is_dir() else [path]):
+            raise InputError(f"{path}: this folder holds no trace (*.jsonl)")
+        files |= {file.resolve(): file for file in found}
+    return [read(file) for file in files.values()]
 
 
 def _open(path: Path) -> IO[str]:

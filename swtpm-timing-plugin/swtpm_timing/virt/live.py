@@ -58,6 +58,11 @@ def change(domain: libvirt.virDomain, amend: Callable[[Settings], Settings]) -> 
                 f"{domain.name()} started under another release of swtpm-timing, whose plugin"
                 " cannot take this change: leave out --live, then shut the VM down and start it"
             )
+        if len({compiler.header_of(text).get("persona") for text in (in_force, compiled)}) > 1:
+            raise InputError(
+                f"{domain.name()} runs with another persona than that of {settings.profile}, and a"
+                " persona cannot change while the VM runs: leave out --live"
+            )
         extensions = digest_note.noted(running).get("extensions_digest")
         uri, uuid = domain.connect().getURI(), domain.UUIDString()
 
@@ -86,7 +91,7 @@ def _changeable_part(before: Settings, asked: Settings) -> Settings:
         raise InputError("a trace cannot begin while the VM runs: use `top`, or restart the VM")
     if asked.extensions not in ((), before.extensions):
         raise InputError("extensions cannot change while the VM runs: leave out --live")
-    for name, _ in asked.other_options.items() - before.other_options.items():
+    for name, _ in asked.other_options.items() ^ before.other_options.items():
         raise InputError(f"{name} cannot change while the VM runs: leave out --live")
     return replace(before, profile=asked.profile, options=asked.options, faults=asked.faults)
 

@@ -40,10 +40,12 @@ def command(
     """Give a VM's TPM the timing of a chip, from its next start or at once.
 
     With --profile, what you leave out returns to its default. Without it, that stays as it is.
+    A running VM keeps its --persona, --bus-ms and --trace-mib.
     """
 
     def amend(before: Settings | None) -> Settings:
-        before = Settings(profile) if profile else before
+        if profile:
+            before = Settings(profile).with_options(before.other_options if before else {})
         if not before:
             raise InputError(f"{domain.name()} has no profile yet: name one with --profile")
         return replace(

@@ -5,10 +5,11 @@ import statistics
 from pathlib import Path
 
 from swtpm_timing._support.textfile import read_text
-from swtpm_timing.errors import InputError
+from swtpm_timing.errors import InputError, blamed
 from swtpm_timing.measuring.algtest import cells, names
 from swtpm_timing.measuring.algtest.run import MAX_MS, Result, Run
-from swtpm_timing.tpm.identity import PROPERTIES, Chip
+from swtpm_timing.tpm import getcap
+from swtpm_timing.tpm.identity import Chip
 
 # Windows has no colon in its file names, and each unzip program puts something else there.
 _FILE_NAME = re.compile(
@@ -23,7 +24,10 @@ def files(folder: Path) -> list[Path]:
 
 
 def read(folder: Path) -> Run:
-    run = Run(_chip(folder))
+    with blamed(folder):
+        properties = getcap.properties(_capability(folder, "properties-fixed"))
+    lists = {k: getcap.listed(k, _capability(folder, name)) for k, name in getcap.FILES.items()}
+    run = Run(Chip.from_properties(properties), properties=properties, lists=lists)
     for path in files(folder):
         named = _FILE_NAME.fullmatch(path.stem)
         test = named and names.identified(named[1], named[2].split("_") if named[2] else [])
@@ -76,11 +80,6 @@ def _milliseconds(values: dict[str, str], column: str, place: str) -> float:
     return time_ms
 
 
-def _chip(folder: Path) -> Chip:
-    """Read what tpm2_getcap printed. Each version of it gives a property's number first."""
-    text = "".join(map(read_text, sorted(folder.glob("*properties-fixed.txt"))))
-    values = {}
-    for name in PROPERTIES:
-        if found := re.search(rf"_PT_{name}:[\sA-Za-z]*(?:32)?:?\s*(0x[0-9A-Fa-f]{{1,8}})\b", text):
-            values[name] = int(found[1], 16)
-    return Chip.from_properties(values)
+def _capability(folder: Path, name: str) -> str:
+    """Return what `tpm2_getcap NAME` printed. The file's prefix depends on the tool's version."""
+    return "".join(map(read_text, sorted(folder.glob(f"*{name}.txt"))))

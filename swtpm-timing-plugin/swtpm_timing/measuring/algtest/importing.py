@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from swtpm_timing import profiles
 from swtpm_timing.errors import InputError
 from swtpm_timing.measuring import metered_work
+from swtpm_timing.measuring.algtest import personas
 from swtpm_timing.measuring.algtest.run import Result, Run
 from swtpm_timing.measuring.calibration.observing import observation
 from swtpm_timing.measuring.fitting import Observation, fit
@@ -61,6 +62,7 @@ def imported(run: Run, name: str) -> Imported:
     )
     if like:
         profile = replace(profile, costs=_marked_assumed(profile.costs, like))
+    profile = replace(profile, persona=personas.of_run(run, source, is_whole=not lacking))
     return Imported(profile, list(works), [test for test in run.results if test not in works])
 
 

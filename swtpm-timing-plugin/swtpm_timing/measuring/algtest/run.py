@@ -21,12 +21,17 @@ class Result:
 
 @dataclass
 class Run:
-    """`failed` are the tests that never succeeded; `unknown` those whose names were not known."""
+    """`failed` are the tests that never succeeded; `unknown` those whose names were not known.
+
+    `properties` and `lists` are the chip's answers to TPM2_GetCapability. Only detail/ has them.
+    """
 
     chip: Chip = field(default_factory=lambda: Chip("2.0"))
     results: dict[Test, Result] = field(default_factory=dict)
     failed: list[Test] = field(default_factory=list)
     unknown: list[str] = field(default_factory=list)
+    properties: dict[str, int] = field(default_factory=dict)
+    lists: dict[str, list[str]] = field(default_factory=dict)
 
     def add(self, test: Test, result: Result, place: str) -> None:
         if test in self.results or test in self.failed:

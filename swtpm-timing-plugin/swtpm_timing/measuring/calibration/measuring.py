@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 
 from swtpm_timing._support.messages import Progress
 from swtpm_timing.measuring.calibration import access, interrupts
-from swtpm_timing.measuring.calibration.guards import WRONG_SECRET
+from swtpm_timing.measuring.calibration.guards import WRONG_SECRET, Guard20
 from swtpm_timing.measuring.calibration.plan import Plan, makes_rsa_key, uses_nv
 from swtpm_timing.measuring.calibration.swapping import CHANGES_HANDLES
 from swtpm_timing.measuring.workloads import Test
 from swtpm_timing.pricing import Work
+from swtpm_timing.profiles.persona import Persona
+from swtpm_timing.tpm import capabilities
 from swtpm_timing.tpm.connection import Connection
 from swtpm_timing.tpm.identity import Chip
-from swtpm_timing.tpm.tpm2 import Code
+from swtpm_timing.tpm.tpm2 import Code, Tpm2
 from swtpm_timing.tpm.wire import TpmError
 
 _FAILURE_MODE = (0x1C, 0x101)  # TPM_FAILEDSELFTEST, TPM_RC_FAILURE
@@ -45,6 +47,7 @@ class Measurements:
     taken: dict[Test, Measurement] = field(default_factory=dict)
     skipped: dict[Test, str] = field(default_factory=dict)
     resource_manager: bool = False
+    persona: Persona | None = None
 
 
 def measure(
@@ -57,6 +60,8 @@ def measure(
 ) -> Measurements:
     """Time each test of `works`. However this ends, the TPM holds afterwards what it did before."""
     found = Measurements(chip)
+    if chip.tpm_version == "2.0":
+        found.persona = capabilities.persona(Tpm2(Guard20(connection)), f"asked of {chip}")
     opened = (
         access.to_tpm2(connection, nv=plan.nv)
         if chip.tpm_version == "2.0"

@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class HeldOut:
 
 def profile_of(found: Measurements, name: str) -> Profile:
     chip = found.chip
-    return fit(
+    profile = fit(
         _observations(found).values(),
         name,
         vendor=chip.vendor or None,
@@ -49,6 +49,7 @@ def profile_of(found: Measurements, name: str) -> Profile:
         firmware=chip.firmware or None,
         description=f"{chip}: {len(found.taken)} tests by `swtpm-timing calibrate`",
     )
+    return replace(profile, persona=found.persona)
 
 
 def rows(found: Measurements, profile: Profile) -> list[Row]:

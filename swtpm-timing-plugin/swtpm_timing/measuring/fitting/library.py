@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from swtpm_timing.measuring import metered_work
+from swtpm_timing.measuring import metered_work, personas
+from swtpm_timing.measuring.fitting import capabilities
 from swtpm_timing.measuring.fitting.fitter import fit
 from swtpm_timing.measuring.fitting.observations import Observation, combined
 from swtpm_timing.measuring.fitting.rounding import rounded
@@ -61,6 +62,7 @@ class Chip:
     aliases: Sequence[str] = ()
     sibling: str | None = None
     pooled_keys_ms: Sequence[float] = ()
+    reports: Sequence[capabilities.Report] = ()
 
     @property
     def run_count(self) -> int:
@@ -124,6 +126,9 @@ class Library:
             firmware=chip.firmware,
             description=chip.description or _description(chip),
         )
+        if chip.reports:
+            persona = personas.agreed([report.persona(chip.credit) for report in chip.reports])
+            profile = replace(profile, persona=persona)
         return _with_pool(profile, chip) if chip.pooled_keys_ms else profile
 
     def files(self) -> Iterator[tuple[str, str]]:
@@ -139,11 +144,13 @@ class Library:
 
 def _chips(folder: Path) -> dict[str, Chip]:
     index = tomllib.loads((folder / "chips.toml").read_text(encoding="utf-8"))
+    reports = capabilities.reports(folder)
     return {
         name: Chip(
             name,
             list(_rows(folder / entry["source"] / f"{name}.csv")),
             credit=index["sources"][entry["source"]],
+            reports=reports.get(name, ()),
             **entry,
         )
         for name, entry in index["chips"].items()

@@ -25,7 +25,7 @@ _WITHOUT_ECC_FORM = ("TPM2_RSA_Encrypt", "TPM2_RSA_Decrypt")
 
 @dataclass(frozen=True)
 class Finding:
-    """`kind` is repeated-primary, rsa-key, time-out or varies."""
+    """`kind` is repeated-primary, rsa-key, time-out, varies, refused or lacking."""
 
     kind: str
     commands: list[str]
@@ -101,6 +101,31 @@ def time_outs(ranks: Sequence[Rank], tpm_version: str, studied: Sequence[str]) -
                     f" At worst it takes longer on {listing(over)}."
                 )
                 yield Finding("time-out", [command], text)
+
+
+def refusals(runs: Sequence[tuple[Chip, Tally]]) -> Iterator[Finding]:
+    """Name the chips that would refuse a command, in the order given, for each cause."""
+    causes: dict[tuple[str, str], list[str]] = {}
+    for chip, tally in runs:
+        for one in tally.demands.verdict(chip.profile).refused:
+            causes.setdefault((one.command, one.reason), []).append(chip.profile.name)
+    for (command, reason), names in causes.items():
+        yield Finding("refused", [command], f"{listing(names)} would refuse {command}: {reason}.")
+
+
+def lacking(tally: Tally, chip: Chip) -> Iterator[Finding]:
+    """Warn if a chip's own run was charged for work that the chip cannot do."""
+    persona = chip.profile.persona
+    if persona and (ms := tally.demands.charged_in_vain(persona)):
+        refused = tally.demands.verdict(chip.profile).refused
+        commands = sorted({one.command for one in refused})
+        text = (
+            f"{duration(ms)} of the time on {chip.profile.name} is charged for {listing(commands)},"
+            f" which that chip would refuse: {listing(sorted({one.reason for one in refused}))}."
+            " The real chip would fail there, or be asked for other work. To see which, set"
+            " persona = true."
+        )
+        yield Finding("lacking", commands, text)
 
 
 def variation(runs: Sequence[Finished], tallies: Sequence[Tally]) -> Iterator[Finding]:

@@ -100,10 +100,16 @@ def _section(
     studied = [chips[name] for name in names if name in chips]
     # A study of `instant` alone names no chip, so the median chip is used.
     examples = studied or [chips[rank.profile] for rank in ranks[len(ranks) // 2 :][:1]]
+    # Under a persona the run adapted to its chip, which says nothing of how it would on another.
+    is_adapted = timed[0].cell.other_options.get("persona")
+    others = [chips[r.profile] for r in ranks if r.profile not in names and not is_adapted]
+    first_of = {run.cell.profile: one for run, one in reversed([*zip(timed, tallies, strict=True)])}
     found = [
+        *(one for chip in studied for one in findings.lacking(first_of[chip.profile.name], chip)),
         *findings.repeated_primaries(first, examples),
         *findings.rsa_keys(first, examples),
         *findings.time_outs(ranks, workload.tpm_version, names),
+        *findings.refusals([(c, first_of.get(c.profile.name, first)) for c in studied + others]),
         *findings.variation(timed, tallies),
         *findings.idle_time(first, studied),
     ]
@@ -155,6 +161,8 @@ def _notes_on_options(runs: list[Finished]) -> Iterator[str]:
     if not timed:
         return
     options = timed[0].cell.options
+    if timed[0].cell.other_options.get("persona"):
+        yield "Each chip had its persona, so the software met only what that chip has."
     if options.scale != 1:
         yield f"Every charge is multiplied by {options.scale:g}."
     if options.variance != "sampled":

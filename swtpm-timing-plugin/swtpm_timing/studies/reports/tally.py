@@ -13,6 +13,7 @@ from swtpm_timing.errors import InputError
 from swtpm_timing.pricing import OPS, Work
 from swtpm_timing.studies.reports.timeline import Timeline
 from swtpm_timing.studies.results import Finished
+from swtpm_timing.traces.checking import Demands
 
 # Beyond so many kinds of work, those of nearly the same size are priced at their mean.
 MAX_KINDS = 1000
@@ -32,6 +33,7 @@ class Tally:
     works: list[tuple[Work, int]] = field(default_factory=list)
     primaries: Counter[tuple[str, str, _Kind]] = field(default_factory=Counter)  # guest, template
     fingerprints: Counter[str] = field(default_factory=Counter)  # equal where the work was equal
+    demands: Demands = field(default_factory=Demands)
 
     def add_fingerprints(self, kinds: Mapping[_Kind, int]) -> None:
         for kind, count in kinds.items():
@@ -48,6 +50,7 @@ def read(run: Finished, timeline: Timeline | None = None) -> Tally:
     kinds: defaultdict[_Kind, int] = defaultdict(int)
     idle_ms = 0.0
     for guest, records in _trusted(run, timeline):
+        tally.demands.add(records, guest)
         for record in records:
             ops = tuple(record.ops.items())
             kind = record.command, record.variant, record.rc, record.in_bytes, record.out_bytes, ops

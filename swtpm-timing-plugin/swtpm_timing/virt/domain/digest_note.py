@@ -20,6 +20,8 @@ def note(compiled: str, extensions_digest: str | None) -> str:
     """Return the element for compiled settings, as libvirt takes it: without its namespace."""
     header = compiler.header_of(compiled)
     running = Element("running", profile=header["profile"], digest=header["digest"])
+    if "persona" in header:
+        running.set("persona_digest", header["persona"])
     if extensions_digest:
         running.set("extensions_digest", extensions_digest)
     return ElementTree.tostring(running, encoding="unicode")
@@ -36,8 +38,13 @@ def noted(domain: Element) -> dict[str, str]:
 
 
 def require_same(arriving: Element, compiled: str, extensions_digest: str | None) -> None:
-    """Refuse a VM that ran with other costs, or other extensions, under the same names."""
+    """Refuse a VM that ran with other costs, persona or extensions under the same names."""
     here, there = compiler.header_of(compiled), noted(arriving)
+    if there and there.get("persona_digest") != here.get("persona"):
+        raise InputError(
+            "the VM would arrive with another persona than it started with: give both hosts the "
+            f"same profile {here['profile']}, and leave `persona` in its XML as it is"
+        )
     if there.get("profile") != here["profile"]:
         return
     if there.get("digest") != here["digest"]:

@@ -1,9 +1,10 @@
 from dataclasses import asdict
+from functools import partial
 
 import click
 
 from swtpm_timing import profiles
-from swtpm_timing.cli import completion
+from swtpm_timing.cli import completion, persona_output
 from swtpm_timing.cli.output import json_option, print_json, print_table
 from swtpm_timing.measuring import operations
 from swtpm_timing.profiles import Cost, Profile, gaps
@@ -16,7 +17,7 @@ _FEW_COMMANDS = 20
 @click.option("--all", "everything", is_flag=True, help="Add every command and every cost.")
 @json_option
 def command(name: str, everything: bool, as_json: bool) -> None:
-    """Show what common operations take on a chip, and its costs with their sources."""
+    """Show what common operations take on a chip, its costs, and what it has."""
     profile = profiles.load(name)
     costs = gaps.filled(profile.costs)
     if as_json:
@@ -49,11 +50,13 @@ def command(name: str, everything: bool, as_json: bool) -> None:
     if profile.memory:
         click.echo()
         rows = [
-            [op, one.size_bytes, one.basis, f"[{sources.setdefault(one.source, len(sources) + 1)}]"]
+            [op, one.size_bytes, one.basis, f"[{_number(sources, one.source)}]"]
             for op, one in profile.memory.items()
         ]
         print_table(["working memory of", "bytes", "basis", "source"], rows)
         click.echo(f"RAM: {'no limit' if profile.ram_bytes is None else profile.ram_bytes}")
+    if profile.persona:
+        persona_output.show(profile.persona, partial(_number, sources), everything)
     click.echo()
     for source, number in sources.items():
         click.echo(f"[{number}] {source}")
@@ -66,8 +69,11 @@ def _cells(cost: Cost, sources: dict[str, int]) -> list[object]:
     elif cost.prime_search:
         varies = "prime search" + (f", pool of {cost.pool_primes}" if cost.pool_primes else "")
     energy = [] if cost.energy_mj is None else [cost.energy_mj]
-    number = sources.setdefault(cost.source, len(sources) + 1)
-    return [cost.time_ms, *energy, varies, cost.basis, f"[{number}]"]
+    return [cost.time_ms, *energy, varies, cost.basis, f"[{_number(sources, cost.source)}]"]
+
+
+def _number(sources: dict[str, int], source: str) -> int:
+    return sources.setdefault(source, len(sources) + 1)
 
 
 def _as_json(profile: Profile, costs: dict[str, Cost]) -> dict[str, object]:
@@ -78,6 +84,7 @@ def _as_json(profile: Profile, costs: dict[str, Cost]) -> dict[str, object]:
         "costs": {op: asdict(cost) | {"stated": op in profile.costs} for op, cost in costs.items()},
         "memory": {op: asdict(memory) for op, memory in profile.memory.items()},
         "ram_bytes": profile.ram_bytes,
+        "persona": profile.persona and persona_output.as_json(profile.persona),
         "commands": [
             {"command": name, "variant": variant, **asdict(time.cost)}
             for (name, variant), time in profile.commands.items()

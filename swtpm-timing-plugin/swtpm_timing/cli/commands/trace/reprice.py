@@ -6,8 +6,7 @@ import click
 
 from swtpm_timing import profiles, traces
 from swtpm_timing._support.outfile import replacing
-from swtpm_timing.cli import completion
-from swtpm_timing.cli.option_flags import option_flags
+from swtpm_timing.cli.option_flags import option_flags, profiles_flag
 from swtpm_timing.cli.output import json_option, print_json, print_table, warn
 from swtpm_timing.errors import InputError
 from swtpm_timing.options import PRICING_OPTIONS
@@ -19,14 +18,7 @@ from swtpm_timing.traces.repricing import repriced_header
 
 @click.command("reprice")
 @click.argument("file", type=click.Path(path_type=Path))
-@click.option(
-    "--profile",
-    "names",
-    multiple=True,
-    metavar="NAME|FILE",
-    help="May be repeated.",
-    shell_complete=completion.profiles,
-)
+@profiles_flag
 @click.option("--all", "everything", is_flag=True, help="Every chip of the trace's TPM version.")
 @option_flags(PRICING_OPTIONS)
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="Write the repriced trace.")
