@@ -4,6 +4,7 @@ import os
 import re
 import statistics
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from bench.common import GET_RANDOM, flat_profile
@@ -22,12 +23,14 @@ def run() -> list[Result]:
         cores = os.sched_getaffinity(0)
         os.sched_setaffinity(0, {min(cores)})
         stack.callback(os.sched_setaffinity, 0, cores)
+        with_persona = replace(flat_profile(0), persona=profiles.find("infineon-slb9670").persona)
         tpms = [
             stack.enter_context(swtpm.started("2.0")),
             stack.enter_context(swtpm.started("2.0", flat_profile(0), trace=False)),
             stack.enter_context(swtpm.started("2.0", flat_profile(0))),
+            stack.enter_context(swtpm.started("2.0", with_persona, trace=False, persona=True)),
         ]
-        stock_us, timed_us, traced_us = _round_trips_us(tpms)
+        stock_us, timed_us, traced_us, persona_us = _round_trips_us(tpms)
         largest = max(map(profiles.find, profiles.names()), key=lambda one: len(one.commands))
         loaded = swtpm.started(largest.tpm_version or "2.0", largest, Options(mode="account"))
         with loaded as timed, swtpm.started(largest.tpm_version or "2.0") as stock:
@@ -36,6 +39,14 @@ def run() -> list[Result]:
     return [
         Result("round trip", stock_us, timed_us, "us", "<= 1.15 x", timed_us <= 1.15 * stock_us),
         Result("round trip, traced", stock_us, traced_us, "us", "none", True),
+        Result(
+            "round trip, persona",
+            stock_us,
+            persona_us,
+            "us",
+            "<= 1.15 x",
+            persona_us <= 1.15 * stock_us,
+        ),
         Result("resident memory", stock_mib, timed_mib, "MiB", "<= +1", timed_mib <= stock_mib + 1),
     ]
 

@@ -191,3 +191,13 @@ def test_a_long_trace_of_many_sizes_gives_a_small_tally_and_timeline(results_of,
     exact = traces.summarize(traces.reprice(records, chip, Options(variance="mean"))).charged_ms
     assert ranking.Chip(chip, 1).mean_ms(works) == pytest.approx(exact, rel=1e-3)
     assert "20,000" in study("report", path).stdout
+
+
+def test_time_for_what_a_chip_lacks_is_a_warning_and_a_persona_fails_the_cell(results_of):
+    more = 'primary("ECC-NIST_P384")'
+    found = findings_of(results_of(more))
+    assert f"on {CHIP} is charged for TPM2_CreatePrimary" in found["lacking", "TPM2_CreatePrimary"]
+    assert found["refused", "TPM2_CreatePrimary"].startswith(CHIP)
+    results = store.load(results_of(more, settings="persona = true"))
+    assert [run.cell.profile for run in results.finished] == [None, None]
+    assert not {kind for kind, *_ in findings_of(results_of())} & {"lacking", "refused"}

@@ -221,7 +221,7 @@ def test_a_changed_profile_counts_from_the_next_start(lab, define):
         parent.write_text('format = 1\nextends = "atmel-1.2"\n')
         own.write_text('format = 1\nextends = "../parent.toml"\n')
         assert digest(2.1) == profiles.digest(profiles.load(own))
-        parent.write_text('format = 1\nextends = "intel-1.2"\n')
+        parent.write_text('format = 1\nextends = "winbond-1.2"\n')
         assert digest() == profiles.digest(profiles.load(own))
     finally:
         own.unlink(missing_ok=True)

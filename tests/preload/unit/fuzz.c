@@ -1,15 +1,13 @@
 /*
  * A libFuzzer target for the code that reads what others wrote. The first byte
- * of an input says whether the rest is a guest's exchange, lines of compiled settings, or
- * what the extensions' code reads.
+ * of an input says whether the rest is a guest's exchange, lines of compiled settings,
+ * what the extensions' code reads, or a request under a persona.
  */
 #include "fuzz.h"
 
 #include "compiled.h"
 #include "meter/meter.h"
 #include "price/price.h"
-
-#define WORD_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_:"
 
 /* Names go into a trace as they are, so nothing in them may need escaping. */
 static void read_exchange(bool tpm2, const uint8_t *data, size_t size)
@@ -50,7 +48,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     if (size == 0)
         return 0;
-    if (data[0] & 4)
+    if (data[0] & 8)
+        fuzz_persona((struct bytes){data + 1, size - 1});
+    else if (data[0] & 4)
         fuzz_extension(data[0] & 1, data[0] & 2, (struct bytes){data + 1, size - 1});
     else if (data[0] & 2)
         read_settings(data[0] & 1, data + 1, size - 1);

@@ -17,13 +17,14 @@ foreach name, sources : {
 endforeach
 
 # Only clang has libFuzzer. With any other compiler the target is just compiled, for the linter.
-fuzz_sources = files('fuzz-extension.c', 'fuzz.c')
+fuzz_sources = files('fuzz-extension.c', 'fuzz-persona.c', 'fuzz.c')
 if meson.get_compiler('c').get_id() == 'clang'
   executable(
     'fuzz',
     fuzz_sources,
     pricing_sources,
     meter_sources,
+    persona_sources,
     extension_sources,
     include_directories: preload_headers,
     dependencies: [libcrypto, libtpms],

@@ -8,12 +8,15 @@ from pathlib import Path
 import pytest
 
 from fixtures.tpms import exercise_tpm2, exercise_tpm12
+from preload.test_persona import REFUSED
 from swtpm_timing import profiles
 from swtpm_timing._support import paths
 from swtpm_timing.plugin import compiler
 from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.pricing import OPS
-from swtpm_timing.tpm import swtpm
+from swtpm_timing.tpm import capabilities, swtpm
+from swtpm_timing.tpm.connection import code_of
+from swtpm_timing.tpm.tpm2 import Tpm2
 from swtpm_timing.tpm.wire import frame, u16, u32
 
 SOURCE = Path(__file__).parents[3]
@@ -61,6 +64,17 @@ def test_the_whole_plugin_inside_swtpm(sanitized, monkeypatch, version, exercise
         assert len(tpm.records()) > 20
 
 
+def test_a_persona_inside_swtpm(sanitized, monkeypatch):
+    library = sanitized / "swtpm-timing-plugin/preload" / paths.PRELOAD_LIBRARY.name
+    runtime = run("gcc", "-print-file-name=libasan.so").strip()
+    monkeypatch.setattr(paths, "PRELOAD_LIBRARY", f"{runtime}:{library}")
+    chip, unfiltered = profiles.find("infineon-slb9670"), ["--seccomp", "action=none"]
+    with swtpm.started("2.0", chip, arguments=unfiltered, persona=True, scale=0.0) as tpm:
+        for command, rc, _ in REFUSED.values():
+            assert code_of(tpm.connection.transmit(command)) == rc
+        assert capabilities.persona(Tpm2(tpm.connection), "").has("curves", "p384") is False
+
+
 def extension_seeds():
     def message(kind, *parts):
         sizes = [len(part) for part in (*parts, b"", b"", b"")[:4]]
@@ -74,6 +88,14 @@ def extension_seeds():
         yield bytes([mode]) + b"".join(u16(len(piece)) + piece for piece in pieces)
 
 
+def persona_seeds():
+    requests = [command for command, _, _ in REFUSED.values() if len(command) < 256]
+    requests += [frame(0x8001, 0x17A, u32(kind) + u32(0) + u32(1)) for kind in (0, 2, 5, 6, 8)]
+    requests += [frame(0x8001, code, u16(64)) for code in (0x13C, 0x142, 0x17B)]
+    response = frame(0x8001, 0, bytes(5) + u32(2) + u16(0xB) + bytes(6) + u32(0x129) + bytes(4))
+    return [bytes([8, len(request)]) + request + response for request in requests]
+
+
 def test_a_short_seeded_run_of_the_fuzzer(tmp_path):
     """FUZZ_SECONDS=600 makes it a long one."""
     fuzzer = build(tmp_path / "clang", "clang", "fuzz") / "tests/preload/unit/fuzz"
@@ -84,7 +106,8 @@ def test_a_short_seeded_run_of_the_fuzzer(tmp_path):
     for code in (0xE7, 0x131, 0x153, 0x15D, 0x177, 0x17D):
         request = frame(0x8002, code, u32(0x40000001) + u32(0) + u16(0) + u16(16) + bytes(16))
         seeds.append(bytes([code > 0x100]) + request + frame(0x8002, 0, bytes(28)))
-    seeds += extension_seeds()
+    seeds += [*extension_seeds(), *persona_seeds()]
+    seeds += [b"\2list curves only 2 3 16\n", b"\2limit 300 768\nidentity 261 1\n"]
     (tmp_path / "corpus").mkdir()
     for number, seed in enumerate(seeds):
         (tmp_path / "corpus" / str(number)).write_bytes(seed)

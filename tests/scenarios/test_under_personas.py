@@ -1,0 +1,27 @@
+"""Each shipped TPM 2.0 scenario under a persona of each vendor. Too long for CI."""
+
+import pytest
+
+from swtpm_timing.options import Options
+
+pytestmark = [pytest.mark.vm, pytest.mark.personas]
+
+CHIPS = ("infineon-slb9665", "infineon-slb9670", "nuvoton-npct75x", "intel-ptt", "amd-ftpm")
+SCENARIOS = {
+    "luks-unlock": {},
+    "oracle": {},
+    "pcr-race": {"rounds": 2},
+    "post-quantum": {},
+    "sealed-storage": {},
+    "ssl-attestation": {"sessions": 1, "clients": 1},
+    "trusted-boot": {"baseline": False, "tamper": "nothing"},
+    "voip": {"seconds": 1},
+}
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize("chip", CHIPS)
+def test_it_works(run_scenario, name, chip):
+    result = run_scenario(name, chip, "2.0", SCENARIOS[name], Options(mode="account"), persona=True)
+    assert result.other_options == {"persona": True}
+    assert result.tpm.charged_ms > 0
