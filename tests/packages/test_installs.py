@@ -21,6 +21,7 @@ DATA = {
     **{name: name for name in ("ansible", "measurements", "profiles", "scenarios", "vm-images")},
     **{name: f"swtpm-timing-plugin/{name}" for name in ("extensions", "libvirt")},
 }
+BUILT = ("meson.build", "save-watcher.c", "wrapper.c")
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
 MESON = Path(sys.executable).with_name("meson")
 TOOLS = os.environ | {"PATH": f"{MESON.parent}:{os.environ['PATH']}"}
@@ -95,7 +96,8 @@ def test_all_data_arrives_with_its_executable_bits_and_no_bytecode(prefix):
     assert not list(package.rglob("stale.pyc"))
     assert any(files(package / "data/scenarios").values())
     for name, source in DATA.items():
-        assert files(package / "data" / name) == files(SOURCE / source)
+        data = {k: v for k, v in files(SOURCE / source).items() if str(k) not in BUILT}
+        assert files(package / "data" / name) == data
 
 
 def test_the_command_runs_its_own_plugin_and_extensions(prefix):
@@ -112,7 +114,8 @@ def test_the_command_runs_its_own_plugin_and_extensions(prefix):
 def test_the_interpreter_finds_this_copy_and_its_pytest_plugin(prefix):
     (python,) = prefix.rglob("bin/python")
     program = (
-        "import importlib.metadata as m, swtpm_timing.paths as p; print(p.PRELOAD_LIBRARY);"
+        "import importlib.metadata as m, swtpm_timing._support.paths as p;"
+        "print(p.PRELOAD_LIBRARY);"
         "print(m.entry_points(group='pytest11')['swtpm_timing'].value)"
     )
     library, plugin = succeed(run(python, "-I", "-c", program, env={})).splitlines()

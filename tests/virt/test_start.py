@@ -88,7 +88,7 @@ def test_a_mistake_stops_the_start(lab, define, element, tpm, causes):
         ((layout.LIBRARY, None, "not a library"), "swtpm: ERROR: ld.so"),
         ((layout.WRAPPER, "LD_PRELOAD=", "LD_DROPPED="), "did not load into"),
         ((layout.WRAPPER, "type=unixio,", "type=nonono,"), "without the wrapper"),
-        ((layout.WRAPPER, "TABLE=%s/table", "TABLE=/nowhere"), "/nowhere"),
+        ((layout.WRAPPER, "TABLE=%s/", "TABLE=/no"), "/notable"),
         ((layout.HOOK, str(mounts.python()), "/nowhere/python"), "broken or gone"),
     ],
 )

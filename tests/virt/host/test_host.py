@@ -134,6 +134,7 @@ paths.WRAPPER.write_text("#!/bin/sh\\n# Installed by swtpm-timing\\nexit 1\\n")
 """
 KILLED_WHILE_A_TEST_VM_RUNS = """
 from swtpm_timing.virt import status
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
 status.of = lambda domain: os.kill(os.getpid(), signal.{})
 """
 FULL_DISK = """
@@ -195,7 +196,7 @@ def test_install_labels_where_selinux_is_present(host, environment, tmp_path):
     calls = (tmp_path / "calls").read_text().splitlines()
     load, relabel, *drafts, unload, _ = calls
     assert load == f"semodule --install {layout.SELINUX_MODULE}"
-    assert {"restorecon", str(layout.WRAPPER), str(layout.LIBRARY.parent)} <= set(relabel.split())
+    assert {"restorecon", str(layout.LIBRARY.parent)} <= set(relabel.split())
     assert {call.split()[-1] for call in drafts} == set(map(str, layout.DRAFTS.values()))
     assert unload == "semodule --remove swtpm_timing"
 
