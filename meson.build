@@ -43,6 +43,7 @@ install_data('apt-packages.txt', install_dir: data_dir)
 
 subdir('swtpm-timing-plugin/preload')
 subdir('swtpm-timing-plugin/libvirt')
+subdir('swtpm-timing-plugin/exec')
 if not get_option('wheel')
   subdir('swtpm-timing-plugin/environment')
 endif

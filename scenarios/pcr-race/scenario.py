@@ -67,6 +67,15 @@ def main(run: Run) -> None:
             run.report(f"{prefix}_window_ms", round(median(elapsed), 1))
             run.report(f"{prefix}_window_charged_ms", round(median(charged), 1))
 
+    # Whatever IMA did, each tool now loses the race exactly once. Stock swtpm has no faults.
+    for tool in LOST if guest.trace else ():
+        guest.set_faults(f"{WINDOW[tool][1]},extend_pcr=10,nth=1")
+        with run.phase(f"forced-{tool}"):
+            outcome = _try(run, tool, secret)
+        expected = (False, 1) if tool == "systemd-creds" else (True, 0)
+        run.check(outcome == expected, f"{tool} did not meet the forced race as it should")
+        run.check(_try(run, tool, secret) == (False, 0), f"{tool} failed when it was run again")
+
     # No retry may get past a change of the PCR that the secret is sealed to.
     guest.run(f"tpm2 pcrextend -T device:/dev/tpmrm0 7:sha256={'00' * 32}")
     for tool, reason in WRONG_PCR.items():

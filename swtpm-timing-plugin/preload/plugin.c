@@ -89,8 +89,9 @@ static struct bytes admit(struct entry *entry, struct bytes request)
         fault_counts = (struct fault_counts){0};
         entry->new_settings = true;
     }
-    entry->injection =
-        fault_inject(pricer_settings(pricer), &fault_counts, swtpm_is_tpm2(), request);
+    entry->injection = fault_inject(pricer_settings(pricer), &fault_counts, swtpm_is_tpm2(),
+                                    request, entry->arrival_ns);
+    fault_extend(entry->injection.pcrs, swtpm_is_tpm2());
     if (swtpm_is_tpm2()) {
         needs_read(request, &needs);
         entry->needs = &needs;
@@ -154,7 +155,7 @@ static void record(const struct entry *entry, const struct delivery *delivery)
 {
     totals.lost += !trace_finish(pricer_settings(pricer), entry, delivery);
     totals.late += delivery->late;
-    totals.faults += entry->injection.stall_ns || entry->injection.answer != ANSWER_NONE;
+    totals.faults += fault_name(entry->injection) != NULL;
     totals.charged_ms += (double)entry->charge.ns / NS_PER_MS;
     status_write(pricer_settings(pricer), &totals);
 }

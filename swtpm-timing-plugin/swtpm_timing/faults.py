@@ -12,15 +12,25 @@ ANSWERS = ("retry", "testing", "yielded", "nv_rate")
 ANY_COMMAND = "*"
 MAX_FAULTS = 16
 MAX_STALL_MS = 86_400_000
+EXTENDABLE_PCRS = (*range(17), 23)  # at locality 0
 
-_TYPES = {"command": str, "stall_ms": float, "answer": str, "nth": int, "probability": float}
+_TYPES = {
+    "command": str,
+    "stall_ms": float,
+    "answer": str,
+    "nth": int,
+    "probability": float,
+    "extend_pcr": int,
+    "for_ms": float,
+}
 
 
 @dataclass(frozen=True)
 class Fault:
-    """Stalls a command, answers it with a warning without running it, or both.
+    """Stalls a command, answers it with a warning without running it, or extends a PCR first.
 
-    It applies every time, only the `nth` time, or each time with a seeded `probability`.
+    It applies every time, only the `nth` time, or each time with a seeded `probability`. With
+    `for_ms` it applies for that long, from the first such command or from the `nth`.
     """
 
     command: str
@@ -28,15 +38,20 @@ class Fault:
     answer: str | None = None
     nth: int | None = None
     probability: float | None = None
+    extend_pcr: int | None = None
+    for_ms: float | None = None
 
     def __post_init__(self) -> None:
         if self.command not in (ANY_COMMAND, spelling_of(self.command)):
             hint = suggestion(self.command, COMMANDS)
             raise InputError(f"a fault names the unknown command {self.command!r}{hint}")
-        if self.stall_ms is None and self.answer is None:
-            raise self._error("needs stall_ms or answer")
-        if self.stall_ms is not None and not 0 < self.stall_ms <= MAX_STALL_MS:
-            raise self._error(f"stall_ms must be above 0 and at most {MAX_STALL_MS}")
+        if self.stall_ms is None and self.answer is None and self.extend_pcr is None:
+            raise self._error("needs stall_ms or answer, or extend_pcr")
+        for name, time_ms in (("stall_ms", self.stall_ms), ("for_ms", self.for_ms)):
+            if time_ms is not None and not 0 < time_ms <= MAX_STALL_MS:
+                raise self._error(f"{name} must be above 0 and at most {MAX_STALL_MS}")
+        if self.extend_pcr not in (None, *EXTENDABLE_PCRS):
+            raise self._error("extend_pcr must be from 0 to 16, or 23")
         if self.answer not in (None, *ANSWERS):
             raise self._error(f"answer must be one of {', '.join(ANSWERS)}")
         if self.nth is not None and not 1 <= self.nth < 2**64:
@@ -83,6 +98,11 @@ class Fault:
     def __str__(self) -> str:
         settings = ",".join(f"{name}={text}" for name, text in self.attributes.items())
         return settings.removeprefix("command=")
+
+    @property
+    def plugin_revision(self) -> int:
+        """The oldest plugin that can apply it. That of a running VM may be of an older release."""
+        return int(self.extend_pcr is not None or self.for_ms is not None)
 
     def require_version(self, tpm_version: str) -> None:
         """Refuse a fault that could never apply."""

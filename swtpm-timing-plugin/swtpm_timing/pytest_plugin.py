@@ -39,7 +39,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     for marker in (
-        "tpm_profile(*names, tpm_version, **options): the chips on which a test"
+        "tpm_profile(*names, tpm_version, resource_manager, **options): the chips on which a test"
         " with timed_tpm or timed_vm runs",
         "tpm_guest(files, packages, playbook, prepare, image, ssh_key, memory_mib,"
         " kernel_arguments): what timed_vm holds",
@@ -77,9 +77,8 @@ def timed_tpm(
     from swtpm_timing import testing
 
     with _without_traceback(), testing.tpm(timed_tpm_request) as tpm:
-        if timed_tpm_request.tpm_version == "2.0":
-            for variable in ("TPM2TOOLS_TCTI", "TPM2OPENSSL_TCTI", "TPM2_PKCS11_TCTI"):
-                monkeypatch.setenv(variable, tpm.tcti)
+        for variable, value in tpm.variables().items():
+            monkeypatch.setenv(variable, value)
         yield tpm
         _record(request, tpm)
 

@@ -8,16 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from swtpm_timing import profiles, traces
+from swtpm_timing._support import lifetime
 from swtpm_timing._support.tomlfile import Table
 from swtpm_timing.errors import Error, InputError
 from swtpm_timing.guests import machines
 from swtpm_timing.guests.guest import Guest
+from swtpm_timing.options import typed
 from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.pricing import TPM_VERSIONS
 from swtpm_timing.profiles import Profile, store
 from swtpm_timing.scenarios import application, runner
 from swtpm_timing.studies import applications
 from swtpm_timing.tpm import swtpm
+from swtpm_timing.tpm.provided import TCTI_VARIABLES, Provided
 from swtpm_timing.virt.lab import Lab
 
 
@@ -28,6 +31,7 @@ class Request:
     profile: Profile
     settings: Settings
     tpm_version: str
+    resource_manager: bool = False
 
     @classmethod
     def of(cls, name: str, settings: Mapping[str, object], folder: Path) -> "Request":
@@ -38,10 +42,14 @@ class Request:
         if version not in TPM_VERSIONS:
             raise InputError(f'tpm_version must be "1.2" or "2.0", not {version!r}')
         profile.require_version(version)
+        asked = {"resource_manager": texts.pop("resource_manager", "no")}
+        is_managed = typed(asked, {"resource_manager": bool}, "option")["resource_manager"]
+        if is_managed and version != "2.0":
+            raise InputError("only a TPM 2.0 has a resource manager")
         chosen = Settings(name).with_texts(texts)
         if chosen.persona:
             store.persona_of(profile)
-        return cls(profile, chosen, version)
+        return cls(profile, chosen, version, is_managed)
 
 
 class Traced:
@@ -56,14 +64,17 @@ class Traced:
 
     def clear(self) -> None:
         """Leave the commands so far out of `records` and `summary`."""
-        self._skipped = sum(1 for _ in self.trace)
+        self._skipped = sum(1 for _ in self._all())
 
     def records(self, command: str | None = None) -> list[traces.Record]:
-        since = islice(self.trace, self._skipped, None)
+        since = islice(self._all(), self._skipped, None)
         return [record for record in since if command in (None, record.command)]
 
     def summary(self) -> traces.Summary:
-        return traces.summarize(islice(self.trace, self._skipped, None))
+        return traces.summarize(islice(self._all(), self._skipped, None))
+
+    def _all(self) -> traces.Trace:
+        return self.trace
 
 
 class TimedTpm(Traced):
@@ -80,6 +91,29 @@ class TimedTpm(Traced):
             raise Error("a TPM 1.2 has no TCTI: send its commands to `data_socket`")
         return f"swtpm:path={self.data_socket}"
 
+    def variables(self) -> dict[str, str]:
+        """Return what leads programs to this TPM."""
+        return dict.fromkeys(TCTI_VARIABLES, self.tcti) if self.tpm_version == "2.0" else {}
+
+
+class ManagedTpm(TimedTpm):
+    """A TPM behind a resource manager, which holds swtpm's `data_socket`."""
+
+    def __init__(self, request: Request, provided: Provided) -> None:
+        self._provided = provided
+        super().__init__(request, provided.running)
+
+    @property
+    def tcti(self) -> str:
+        return self._provided.tcti
+
+    def variables(self) -> dict[str, str]:
+        return self._provided.variables()
+
+    def _all(self) -> traces.Trace:
+        self._provided.settle()
+        return self.trace
+
 
 class TimedVm(Traced):
     def __init__(self, request: Request, guest: Guest) -> None:
@@ -94,6 +128,13 @@ class TimedVm(Traced):
 
 @contextmanager
 def tpm(request: Request) -> Iterator[TimedTpm]:
+    if request.resource_manager:
+        with (
+            lifetime.scratch_folder() as folder,
+            Provided(folder, request.profile, request.settings, folder / "trace.jsonl") as provided,
+        ):
+            yield ManagedTpm(request, provided)
+        return
     with swtpm.started(request.tpm_version, request.profile, **request.settings.chosen) as running:
         running.connection.close()
         yield TimedTpm(request, running)

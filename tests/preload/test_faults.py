@@ -1,6 +1,8 @@
 """Injected faults."""
 
+import hashlib
 import re
+import time
 
 import pytest
 from hypothesis import given, settings
@@ -127,3 +129,29 @@ def test_run_refuses_faults_that_it_cannot_inject(specs, cause):
 )
 def test_a_fault_reads_back_as_it_is_written(fault):
     assert Fault.from_spec(str(fault)) == Fault.parse(fault.attributes) == fault
+
+
+def test_for_ms_begins_at_the_nth_command_and_then_ends():
+    fault = Fault.from_spec("TPM2_GetRandom,answer=retry,nth=2,for_ms=200")
+    assert Fault.from_spec(str(fault)) == fault
+    with swtpm.started("2.0", profiles.find("instant"), faults=[fault]) as tpm:
+        for pause_s in (0.3, 0, 0, 0.25, 0):
+            tpm.connection.transmit(frame(0x8001, 0x17B, u16(1)))
+            time.sleep(pause_s)
+        _, first, second, *later = tpm.records()
+    assert (first.rc, second.rc, later[-1].rc) == (0, 0x922, 0)
+    assert all(
+        bool(r.rc) == (r.time - second.time < 0.2)
+        for r in later
+        if abs(r.time - second.time - 0.2) > 0.01
+    )
+
+
+def test_extend_pcr_on_a_tpm12_is_done_first_and_costs_nothing():
+    fault = Fault.from_spec("TPM_PcrRead,extend_pcr=10,nth=2")
+    with swtpm.started("1.2", profiles.find("instant"), faults=[fault]) as tpm:
+        values = [tpm.connection.transmit(frame(0xC1, 0x15, u32(10)))[10:] for _ in range(3)]
+        assert [record.ops for record in tpm.records()[1:]] == [{}] * 3
+    assert values == [bytes(20), *[hashlib.sha1(bytes(40)).digest()] * 2]
+    with pytest.raises(InputError, match="from 0 to 16, or 23"):
+        Fault.from_spec("TPM2_Unseal,extend_pcr=17")

@@ -31,5 +31,8 @@ def test_the_counts_are_those_of_the_tpms_own_refusals(run_scenario, tmp_path):
             assert unseals.count(0) == 2 - failures
             assert unseals.count(TPM_RC_PCR_CHANGED) == failures + metrics[f"{name}_retries"]
 
+    assert codes("forced-systemd-creds", "TPM2_Unseal") == [TPM_RC_PCR_CHANGED, 0]
+    assert codes("forced-tpm2-unseal", "TPM2_Unseal") == [TPM_RC_PCR_CHANGED]
+    assert result.phase("forced-tpm2-quote").tpm.faulted == 1
     assert codes("changed-pcr-7-tpm2-unseal", "TPM2_Unseal") == [TPM_RC_POLICY_FAIL_IN_SESSION_1]
     assert 0 not in codes("changed-pcr-7-systemd-creds", "TPM2_Unseal")

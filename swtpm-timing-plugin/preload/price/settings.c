@@ -165,6 +165,10 @@ static void parse_fault(struct line *line, struct settings *settings)
     fault->answer = choice(line, answer_names, ANSWER_COUNT);
     fault->nth = whole(line, 0, UINT64_MAX);
     fault->probability = number(line, 0, 1);
+    if (line->rest) {
+        fault->pcrs = (uint32_t)whole(line, 0, UINT32_MAX);
+        fault->for_ns = (int64_t)whole(line, 0, MAX_WAIT_NS);
+    }
 }
 
 static void parse_exceeds_ram(struct line *line, struct settings *settings)

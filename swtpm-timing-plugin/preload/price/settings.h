@@ -12,6 +12,7 @@
 #include "meter/work.h"
 #include "persona/persona.h"
 
+#define SETTINGS_REVISION 1 /* rises when a line gains words that a live change may need */
 #define SETTINGS_MAX_BYTES (4 << 20)
 #define MAX_HEADER_BYTES 3072
 #define MAX_FAULTS 16
@@ -73,6 +74,8 @@ struct fault {
     enum answer answer;
     uint64_t nth; /* 0 for every time */
     double probability;
+    uint32_t pcrs;  /* a bit for each PCR to extend */
+    int64_t for_ns; /* 0 if it has no end */
 };
 
 struct settings {

@@ -27,8 +27,8 @@ void status_write(const struct settings *settings, const struct totals *totals)
         return;
     const char *ended = trace_end_cause();
     text.size = 0;
-    text_append(&text, "{\"format\":%d,\"pid\":%10ld,\"runner_pid\":%10ld,", STATUS_FORMAT,
-                (long)getpid(), (long)runner_pid());
+    text_append(&text, "{\"format\":%d,\"revision\":%d,\"pid\":%10ld,\"runner_pid\":%10ld,",
+                STATUS_FORMAT, SETTINGS_REVISION, (long)getpid(), (long)runner_pid());
     text_append(&text, ended ? "\"trace_ended\":\"%5s\"," : "\"trace_ended\":%7s,",
                 ended ? ended : "null");
     text_append(&text,

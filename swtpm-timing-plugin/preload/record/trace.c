@@ -156,10 +156,8 @@ void trace_prepare(const struct settings *settings, const struct entry *entry)
     if (entry->unmet)
         append_refusal(entry->unmet);
     append_charge(settings, &entry->charge);
-    if (entry->injection.answer != ANSWER_NONE)
-        text_append(&line, ",\"fault\":\"%s\"", answer_names[entry->injection.answer]);
-    else if (entry->injection.stall_ns)
-        text_append(&line, ",\"fault\":\"stall\"");
+    if (fault_name(entry->injection))
+        text_append(&line, ",\"fault\":\"%s\"", fault_name(entry->injection));
     if (entry->injection.stall_ns)
         text_append(&line, ",\"stall_ms\":" MS_FORMAT, MS(entry->injection.stall_ns));
 }

@@ -10,6 +10,8 @@ DATA = PACKAGE / "data"
 PRELOAD_LIBRARY = PACKAGE / "lib" / "libswtpm-timing.so"
 PRICE_LIBRARY = PACKAGE / "lib" / "libswtpm-timing-price.so"
 SAVE_WATCHER = PACKAGE / "lib" / "save-watcher"
+SHIM = PACKAGE / "lib" / "shim"
+TCTI_LIBRARY = PACKAGE / "lib" / "libswtpm-timing-tcti.so"
 WRAPPER = PACKAGE / "lib" / "wrapper"
 
 # Where a profile's name is looked up, in order. The first exists only inside a lab, while one of

@@ -27,7 +27,7 @@ def past_wrapper(program: str) -> str:
 
 
 def is_ours(program: Path) -> bool:
-    """Return whether a program is our hook or our wrapper, of any release."""
+    """Return whether a program is our hook, wrapper or shim, of any release."""
     with program.open("rb") as file:
         return b"\n# Installed by swtpm-timing" in file.read(_MAX_WRAPPER_BYTES)
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import click
@@ -74,5 +75,10 @@ fault_flag = click.option(
     type=Fault.from_spec,
     multiple=True,
     metavar="SPEC",
-    help="COMMAND,stall_ms=N or COMMAND,answer=retry; add ,nth=N or ,probability=P.",
+    help="COMMAND, then ,stall_ms=N or ,answer=retry or ,extend_pcr=N; add ,nth=N or"
+    " ,probability=P or ,for_ms=T.",
+)
+
+traces_argument = click.argument(
+    "files", metavar="TRACE...", nargs=-1, required=True, type=click.Path(path_type=Path)
 )

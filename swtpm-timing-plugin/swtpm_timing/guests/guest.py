@@ -5,13 +5,17 @@ import shlex
 import subprocess
 import time
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 
 from swtpm_timing._support.messages import tail
 from swtpm_timing.errors import Error
+from swtpm_timing.faults import Fault
 from swtpm_timing.guests import domain, network
 from swtpm_timing.guests.ssh import Ssh
 from swtpm_timing.guests.virsh import virsh
+from swtpm_timing.virt import live
+from swtpm_timing.virt.connection import connect
 
 TIMEOUT_S = 300.0
 
@@ -66,6 +70,13 @@ class Guest:
                 raise Error(f"QEMU did not forward a port to the guest's port {guest_port}")
             self._ports[guest_port] = int(found[1])
         return self._ports[guest_port]
+
+    def set_faults(self, *specs: str) -> None:
+        """Give a timed TPM just these faults, spelt as for `--fault`. Its seed starts again."""
+        faults = tuple(map(Fault.from_spec, specs))
+        with connect(self.uri) as connection:
+            vm = connection.lookupByName(self.hardware.name)
+            live.change(vm, lambda settings: replace(settings, faults=faults))
 
     def power_on(self) -> None:
         """Start a machine that has run nothing yet, and wait for its boot."""

@@ -1,6 +1,7 @@
 """Compiles a profile and its settings into the text that preload/price/settings.c reads."""
 
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
@@ -101,7 +102,11 @@ def _line(*words: object) -> str:
 def _fault_line(fault: Fault) -> str:
     stall_ns = round((fault.stall_ms or 0) * 1e6)
     chance = 1 if fault.probability is None else fault.probability
-    return _line("fault", fault.command, stall_ns, fault.answer or "none", fault.nth or 0, chance)
+    words = [fault.command, stall_ns, fault.answer or "none", fault.nth or 0, chance]
+    if fault.plugin_revision:
+        pcrs = 0 if fault.extend_pcr is None else 1 << fault.extend_pcr
+        words += [pcrs, math.ceil((fault.for_ms or 0) * 1e6)]
+    return _line("fault", *words)
 
 
 def _persona_lines(persona: Persona) -> Iterator[str]:

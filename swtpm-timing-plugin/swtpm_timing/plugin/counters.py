@@ -29,9 +29,10 @@ class Counters:
     options: dict[str, Any]
     faults: list[str]
     bus_ms: float
-    # The plugin of a VM that started before an upgrade may report neither of these.
+    # The plugin of a VM that started before an upgrade may report none of these.
     trace_ended: str | None = None  # "limit" or "error"
     runner_pid: int = 0  # of the process that runs the extensions, if there are any
+    revision: int = 0  # of the compiled settings that it can read
 
 
 def read(path: Path) -> Counters | None:

@@ -17,18 +17,24 @@ class NotLoadedError(Error):
     """The dynamic loader left the plugin out."""
 
 
+def loader_variables() -> dict[str, str]:
+    """Return what to add to each of the dynamic loader's lists."""
+    library = paths.PRELOAD_LIBRARY
+    if " " in str(library):
+        # LD_PRELOAD has no way to quote a space, but the library search path takes one.
+        return {"LD_PRELOAD": library.name, "LD_LIBRARY_PATH": str(library.parent)}
+    return {"LD_PRELOAD": str(library)}
+
+
 def environment() -> dict[str, str]:
     """Return this process's environment, with the plugin preloaded and none of its variables."""
     inherited = {
         name: value for name, value in os.environ.items() if not name.startswith("SWTPM_TIMING_")
     }
-    library = str(paths.PRELOAD_LIBRARY)
-    if " " in library:
-        # LD_PRELOAD has no way to quote a space, but the library search path takes one.
-        search = [str(paths.PRELOAD_LIBRARY.parent), inherited.get("LD_LIBRARY_PATH", "")]
-        inherited["LD_LIBRARY_PATH"] = ":".join(filter(None, search))
-        library = paths.PRELOAD_LIBRARY.name
-    return inherited | {"LD_PRELOAD": f"{inherited.get('LD_PRELOAD', '')} {library}".lstrip()}
+    return inherited | {
+        name: ":".join(filter(None, [inherited.get(name), value]))
+        for name, value in loader_variables().items()
+    }
 
 
 def probe(swtpm: str, *, library: Path | None = None, user: Account | None = None) -> None:

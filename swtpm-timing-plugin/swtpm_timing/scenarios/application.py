@@ -20,8 +20,10 @@ from swtpm_timing._support.messages import Progress, printable, tail
 from swtpm_timing.errors import Error
 from swtpm_timing.guests import foreign, images
 from swtpm_timing.guests.guest import Guest
+from swtpm_timing.scenarios import phase_marks
 from swtpm_timing.scenarios.definition import Scenario, Value
 from swtpm_timing.scenarios.run import Run
+from swtpm_timing.scenarios.without_vm import Host
 
 # All applications go by one name, so that those with the same image share a saved guest.
 NAME = "application"
@@ -32,17 +34,17 @@ MAX_MARK_BYTES = 200
 
 UNPACK = f"mkdir -p {FOLDER} && cd {FOLDER} && tar -xf - || exit"
 
-_PHASE_PROGRAM = Path(__file__).with_name("tpm-phase")
+_MARKS = "/run/tpm-phase"
 _INSTALL = "cat >/usr/local/bin/tpm-phase && chmod 755 /usr/local/bin/tpm-phase"
 
 # Runs the command in the background, and passes each mark to the host and its answer back.
 _RELAY = """
-mkdir /run/tpm-phase && mkfifo -m 666 /run/tpm-phase/marks /run/tpm-phase/answers || exit
-exec 3<>/run/tpm-phase/marks 4<>/run/tpm-phase/answers
+mkdir {marks} && mkfifo -m 666 {marks}/marks {marks}/answers || exit
+exec 3<>{marks}/marks 4<>{marks}/answers
 cd {folder} || exit
-(env {variables} sh -c {command} 3>&- 4>&-; echo "exit $?" >&3) </dev/null >/run/tpm-phase/log 2>&1 &
+(env {variables} sh -c {command} 3>&- 4>&-; echo "exit $?" >&3) </dev/null >{marks}/log 2>&1 &
 while read -r mark <&3 && printf '%s\\n' "$mark" && read -r _; do echo >&4; done
-"""  # noqa: E501
+"""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Application(Scenario):
     archive: bytes
     own_layer: images.Layer
     own_image: foreign.Disk | None
+    in_vm: bool = True
 
     def layer(self) -> images.Layer:
         return self.own_layer
@@ -72,6 +75,7 @@ class Application(Scenario):
             *(guest.memory_mib, guest.kernel_arguments, guest.prepare),
             *(list(layer.packages), list(layer.inputs), layer.playbook and layer.playbook.name),
             self.own_image and self.own_image.digest,
+            *([] if self.in_vm else ["without a VM"]),
         ]
 
     def install(self, guest: Guest) -> None:
@@ -80,20 +84,25 @@ class Application(Scenario):
             guest.run(UNPACK, self.archive)
 
     def main(self, run: Run) -> None:
-        guest = run.guest
-        self.install(guest)
-        guest.run(_INSTALL, _PHASE_PROGRAM.read_bytes())
+        guest: Guest | Host = run.guest
+        if isinstance(guest, Host):
+            folder, marks = str(guest.files), str(guest.marks)
+        else:
+            folder, marks = FOLDER, _MARKS
+            self.install(guest)
+            guest.run(_INSTALL, phase_marks.PROGRAM.read_bytes())
         variables = {"TPM_VERSION": run.tpm_version, **run.parameters}
         relay = _RELAY.format(
-            folder=FOLDER,
+            folder=shlex.quote(folder),
+            marks=shlex.quote(marks),
             variables=shlex.join(f"{name}={text_of(value)}" for name, value in variables.items()),
             command=shlex.quote(self.command),
         )
         # The relay first waits for a line, so that starting ssh is no part of any phase.
         with guest.spawn(f"echo ready; read -r _\n{relay}") as process:
-            self._follow(run, process)
+            self._follow(run, guest, process)
 
-    def _follow(self, run: Run, process: "subprocess.Popen[bytes]") -> None:
+    def _follow(self, run: Run, guest: Guest | Host, process: "subprocess.Popen[bytes]") -> None:
         assert process.stdin
         lines = self._lines(process, run.guest.timeout_s)
         next(lines)
@@ -105,8 +114,10 @@ class Application(Scenario):
             with run.baseline(unique) if kind == "baseline" else run.phase(unique):
                 os.write(process.stdin.fileno(), b"\n")
                 kind, _space, name = next(lines).partition(" ")
+                if isinstance(guest, Host):
+                    guest.tpm.settle()
                 if kind == "exit" and name != "0":
-                    log = tail(run.guest.run("tail -c 8192 /run/tpm-phase/log"))
+                    log = _log_tail(guest)
                     raise Error(f"`{self.command}` ended with status {name}\n{log}".strip())
             if kind == "exit":
                 return
@@ -131,6 +142,12 @@ class Application(Scenario):
                     yield printable(line.decode(errors="replace"))
                     line = b""
         raise Error(f"`{self.command}` did not end within {timeout_s:g} s")
+
+
+def _log_tail(guest: Guest | Host) -> str:
+    if isinstance(guest, Host):
+        return guest.log_tail()
+    return tail(guest.run(f"tail -c 8192 {_MARKS}/log"))
 
 
 def text_of(value: Value) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from swtpm_timing import profiles
 from swtpm_timing._support.messages import Progress, quiet
@@ -19,7 +19,7 @@ from swtpm_timing.guests.guest import TIMEOUT_S, Guest
 from swtpm_timing.options import Options
 from swtpm_timing.plugin import compiler, extension_files
 from swtpm_timing.plugin.settings import Settings
-from swtpm_timing.scenarios import results
+from swtpm_timing.scenarios import results, without_vm
 from swtpm_timing.scenarios.application import Application
 from swtpm_timing.scenarios.definition import Scenario, Value
 from swtpm_timing.scenarios.run import Run
@@ -36,6 +36,10 @@ class Plan:
     profile: profiles.Profile | None
     settings: Settings
     parameters: dict[str, Value]
+
+    @property
+    def in_vm(self) -> bool:
+        return not isinstance(self.scenario, Application) or self.scenario.in_vm
 
     @property
     def persona_of(self) -> profiles.Profile | None:
@@ -124,24 +128,44 @@ def execute(
             guests[name] = stack.enter_context(machine)
             if keep:
                 stack.callback(_keep_logs, guests[name], keep / name)
-        run = Run(guests, plan.tpm_version, plan.parameters, lambda at: progress(f"{title}: {at}"))
-        _call(plan, run)
-        files = {name: guest.trace for name, guest in guests.items() if guest.trace}
         state = next(iter(states.values()))
-        return results.Result(
-            scenario=scenario.name,
-            tpm_version=plan.tpm_version,
-            profile=profile.name if profile else None,
-            profile_digest=profiles.digest(profile) if profile else None,
-            options=plan.settings.options,
-            parameters=plan.parameters,
-            accelerator=state.accelerator,
-            image_digest=state.hardware.image.digest,
-            phases=results.phases(run.spans, files),
-            tpm=results.trusted_total(run.spans, files),
-            metrics=run.metrics,
-            other_options=plan.settings.other_options,
-        )
+        digest = state.hardware.image.digest
+        return _run(plan, guests, lambda at: progress(f"{title}: {at}"), state.accelerator, digest)
+
+
+def execute_without_vm(plan: Plan, timeout_s: float, keep: Path) -> results.Result:
+    """Run the plan of an application that has `vm = false`."""
+    assert isinstance(plan.scenario, Application)
+    archive, prepare = plan.scenario.archive, plan.scenario.guests["guest"].prepare
+    with without_vm.started(archive, prepare, plan.profile, plan.settings, timeout_s) as host:
+        guest = cast(Guest, host)
+        try:
+            return _run(plan, {"guest": guest}, quiet, "", "")
+        finally:
+            if host.console.exists():
+                _keep_logs(guest, keep / "guest")
+
+
+def _run(
+    plan: Plan, guests: Mapping[str, Guest], progress: Progress, accelerator: str, image_digest: str
+) -> results.Result:
+    run = Run(guests, plan.tpm_version, plan.parameters, progress)
+    _call(plan, run)
+    files = {name: guest.trace for name, guest in guests.items() if guest.trace}
+    return results.Result(
+        scenario=plan.scenario.name,
+        tpm_version=plan.tpm_version,
+        profile=plan.profile.name if plan.profile else None,
+        profile_digest=profiles.digest(plan.profile) if plan.profile else None,
+        options=plan.settings.options,
+        parameters=plan.parameters,
+        accelerator=accelerator,
+        image_digest=image_digest,
+        phases=results.phases(run.spans, files),
+        tpm=results.trusted_total(run.spans, files),
+        metrics=run.metrics,
+        other_options=plan.settings.other_options,
+    )
 
 
 def _call(plan: Plan, run: Run) -> None:
@@ -154,7 +178,7 @@ def _call(plan: Plan, run: Run) -> None:
             step = f"after phase {run.spans[-1].name}" if run.spans else "before its first phase"
         failure = f"{plan.scenario.name} failed {step}: {_cause(error, plan.scenario)}"
         consoles = [guest.console_tail() for guest in run.guests.values()]
-        raise Error("\n".join([failure, *consoles])) from error
+        raise Error("\n".join([failure, *consoles]).strip()) from error
 
 
 def _load_code(scenario: Scenario) -> Callable[[Run], None]:

@@ -62,6 +62,10 @@ class Sources:
 
 def read(table: Table, sources: Sources, command: str) -> Application:
     """Make an application of a command and whichever of `GUEST_KEYS` the table has."""
+    in_vm = table.flag("vm", default=True)
+    for key in () if in_vm else GUEST_KEYS:
+        if key in table and key not in ("files", "prepare"):
+            raise table.error(key, "is for a VM, and cannot go with vm = false")
     disk = _disk(table, sources)
     memory_mib = read_memory_mib(table, _FOREIGN_MEMORY_MIB if disk else Hardware.memory_mib)
     archive = application.pack(_files(table, sources))
@@ -69,7 +73,7 @@ def read(table: Table, sources: Sources, command: str) -> Application:
     guest = GuestPlan(
         memory_mib=memory_mib,
         kernel_arguments=table.optional_text("kernel_arguments") or "",
-        prepare=f"{application.UNPACK}\n{prepare}" if prepare else "",
+        prepare=f"{application.UNPACK}\n{prepare}" if prepare and in_vm else prepare or "",
         prepare_stdin=archive if prepare else b"",
     )
     layer = _layer(table, sources)
@@ -77,7 +81,7 @@ def read(table: Table, sources: Sources, command: str) -> Application:
         name=application.NAME,
         folder=sources.folder,
         summary="",
-        tpm_versions=("2.0", "1.2"),
+        tpm_versions=("2.0", "1.2") if in_vm else ("2.0",),
         packages=tuple(layer.packages),
         guests={"guest": guest},
         parameters={},
@@ -85,6 +89,7 @@ def read(table: Table, sources: Sources, command: str) -> Application:
         archive=archive,
         own_layer=layer,
         own_image=disk,
+        in_vm=in_vm,
     )
 
 

@@ -182,12 +182,12 @@ def _rows(listed: Table, name: str, sources: Sources, chips: list[Profile]) -> I
 
 def _scenario(listed: Table, name: str, sources: Sources) -> Scenario:
     where = listed.table(name)
-    where.allow_only(("command", "folder", *_SCENARIO_KEYS, *applications.GUEST_KEYS))
+    where.allow_only(("command", "folder", "vm", *_SCENARIO_KEYS, *applications.GUEST_KEYS))
     if "command" in where:
         if "folder" in where:
             raise where.error("folder", "is for a scenario in Python; it cannot go with `command`")
         return applications.read(where, sources, where.text("command"))
-    for key in applications.GUEST_KEYS:
+    for key in ("vm", *applications.GUEST_KEYS):
         if key in where:
             raise where.error(key, "is for an application of your own, which needs a `command`")
     if "folder" in where:

@@ -2,6 +2,8 @@
 
 import platform
 import time
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
@@ -61,8 +63,7 @@ def run(study: Study, results: Store, progress: Progress) -> None:
     schedule = Schedule(study, results, progress)
     if not schedule.waiting:
         return
-    requirements.require(requirements.GUESTS)
-    with temporary_lab() as lab:
+    with _lab_for(study, schedule.waiting) as lab:
         while schedule.waiting:
             cell = schedule.waiting.pop(0)
             _run_cell(lab, study, cell, results, progress)
@@ -70,21 +71,32 @@ def run(study: Study, results: Store, progress: Progress) -> None:
 
 
 def run_one(study: Study, cell: Cell, results: Store, progress: Progress) -> None:
-    requirements.require(requirements.GUESTS)
-    with temporary_lab() as lab:
+    with _lab_for(study, [cell]) as lab:
         _run_cell(lab, study, cell, results, progress)
 
 
-def _run_cell(lab: Lab, study: Study, cell: Cell, results: Store, progress: Progress) -> None:
+def _lab_for(study: Study, cells: Sequence[Cell]) -> AbstractContextManager[Lab | None]:
+    if not any(study.plans[cell.id].in_vm for cell in cells):
+        return nullcontext()
+    requirements.require(requirements.GUESTS)
+    return temporary_lab()
+
+
+def _run_cell(
+    lab: Lab | None, study: Study, cell: Cell, results: Store, progress: Progress
+) -> None:
     plan = study.plans[cell.id]
     with results.filling(cell) as folder:
         try:
-            runner.prepare(lab, plan.scenario, plan.tpm_version, progress, plan.persona_of)
-            result = runner.execute(lab, plan, timeout_s=study.timeout_s, keep=folder)
+            if lab and plan.in_vm:
+                runner.prepare(lab, plan.scenario, plan.tpm_version, progress, plan.persona_of)
+                result = runner.execute(lab, plan, timeout_s=study.timeout_s, keep=folder)
+            else:
+                result = runner.execute_without_vm(plan, study.timeout_s, folder)
         except Error as error:
             (folder / store.ERROR).write_text(str(error), "utf-8")
             return
-        versions = dict(_stack_versions())
+        versions = dict(_stack_versions(plan.in_vm))
         for trace in folder.glob("*.trace.jsonl"):
             versions |= traces.read(trace).header["versions"]
         outcome = Outcome(
@@ -98,9 +110,10 @@ def _run_cell(lab: Lab, study: Study, cell: Cell, results: Store, progress: Prog
 
 
 @cache
-def _stack_versions() -> dict[str, str]:
+def _stack_versions(in_vm: bool) -> dict[str, str]:
     versions = {"swtpm-timing": version("swtpm-timing"), "host kernel": platform.release()}
-    for name, program in {"swtpm": "swtpm", "QEMU": accelerator.QEMU, "libvirt": "virsh"}.items():
+    of_vms = {"QEMU": accelerator.QEMU, "libvirt": "virsh"} if in_vm else {}
+    for name, program in {"swtpm": "swtpm", **of_vms}.items():
         words = processes.output([program, "--version"]).split()
         versions[name] = next(word for word in words if word[0].isdigit()).rstrip(",")
     return versions

@@ -23,7 +23,6 @@ from swtpm_timing._support import formats, outfile
 from swtpm_timing._support.textfile import read_text
 from swtpm_timing.errors import Error, InputError, blamed
 from swtpm_timing.profiles import Profile, toml_writer
-from swtpm_timing.scenarios.results import Phase, Result
 from swtpm_timing.studies.results import (
     FORMAT,
     Cell,
@@ -31,8 +30,8 @@ from swtpm_timing.studies.results import (
     Manifest,
     Outcome,
     Results,
-    Workload,
 )
+from swtpm_timing.studies.trace_results import of_traces
 
 MANIFEST = "study.json"
 OUTCOME = "cell.json"
@@ -127,17 +126,19 @@ def opened(
         os.close(lock)
 
 
-def load(path: Path) -> Results:
-    """Read a folder of results, or a trace as a study of one cell."""
+def load(path: Path, *more_traces: Path) -> Results:
+    """Read a folder of results; or traces, and folders of them, as a study of one cell."""
     if path.name == MANIFEST:
         path = path.parent
     if path.suffix.lower() == ".toml":
         raise InputError(f"{path} is a study file: give the folder that `study run` made of it")
-    if not path.is_dir():
-        return _of_trace(traces.read(path))
-    if not (path / MANIFEST).exists():
-        raise InputError(f"{path} holds no results of a study: it has no {MANIFEST}")
-    return Store(path).results()
+    if more_traces or not path.is_dir():
+        return of_traces(traces.read_all([path, *more_traces]), path.name)
+    if (path / MANIFEST).exists():
+        return Store(path).results()
+    if not any(path.glob("*.jsonl")):
+        raise InputError(f"{path} holds no results of a study: it has no {MANIFEST}, and no trace")
+    return of_traces(traces.read_all([path]), path.absolute().name)
 
 
 def write(path: Path, value: Manifest | Outcome) -> None:
@@ -152,37 +153,3 @@ def read(path: Path, kind: type[_T]) -> _T:
             return formats.decode_json(content, kind, FORMAT)
     except ValueError as error:
         raise InputError(f"{path}: not a study's result: {error}") from None
-
-
-def _of_trace(trace: traces.Trace) -> Results:
-    first, last = None, None
-
-    def watched() -> Iterator[traces.Record]:
-        nonlocal first, last
-        for last in trace:
-            first = first or last
-            yield last
-
-    tpm = traces.summarize(watched())
-    if first is None or last is None:
-        raise InputError(f"{trace.path}: the trace holds no command")
-    header, options = trace.header, trace.options
-    elapsed_ms = max((last.time - first.time) * 1000 + last.delivered_ms, tpm.delivered_ms)
-    phase = Phase(
-        name="all",
-        kind="trusted",
-        refusal=None,
-        elapsed_ms=elapsed_ms,
-        other_ms=elapsed_ms - tpm.delivered_ms,
-        tpm=tpm,
-        seqs={"tpm": (1, tpm.count + 1)},
-        time=first.time,
-    )
-    version, profile, digest = header["tpm_version"], header["profile"], header["digest"]
-    result = Result("trace", version, profile, digest, options, {}, "", "", [phase], tpm, {})
-    cell = Cell("0" * 16, Workload("trace", version, {}), profile, digest, options, 1)
-    outcome = Outcome(
-        cell=cell, host="", finished_at="", versions=header.get("versions", {}), result=result
-    )
-    manifest = Manifest(name=trace.path.name, cells=[cell])
-    return Results(manifest, [Finished(outcome, {"tpm": trace.path})])

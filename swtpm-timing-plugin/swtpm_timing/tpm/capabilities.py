@@ -25,9 +25,14 @@ def fixed_properties(tpm: Tpm2) -> dict[str, int]:
     return {name: found[number] for name, number in names.items() if number in found}
 
 
+def command_attributes(tpm: Tpm2) -> list[int]:
+    """Return the TPMA_CC of each command."""
+    return [number for number, _ in _entries(tpm, _COMMANDS, 4, 0)]
+
+
 def persona(tpm: Tpm2, source: str) -> Persona:
     numbers = {
-        "commands": [number for number, _ in _entries(tpm, _COMMANDS, 4, 0)],
+        "commands": command_attributes(tpm),
         "algorithms": [number for number, _ in _entries(tpm, _ALGORITHMS, 2, 4)],
         "pcr_banks": _banks(tpm),
     }

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from swtpm_timing import traces
-from swtpm_timing._support import requirements
+from swtpm_timing._support import lifetime, requirements
 from swtpm_timing._support.stock import past_wrapper
 from swtpm_timing.errors import Error
 from swtpm_timing.faults import Fault
@@ -23,7 +23,7 @@ from swtpm_timing.profiles import Profile
 from swtpm_timing.tpm.connection import SocketConnection
 
 _START_SECONDS = 60
-_CMD_GET_CAPABILITY = (1).to_bytes(4)
+_CMD_GET_CAPABILITY = 1
 
 
 @dataclass(frozen=True)
@@ -98,18 +98,33 @@ def serving(
     folder: Path,
     environment: Mapping[str, str] | None = None,
     arguments: Sequence[str] = (),
+    *,
+    own_session: bool = False,
+    has_started: bool = False,
 ) -> Iterator[Swtpm]:
-    """Run a command line that ends in a swtpm, with its state, sockets and log in `folder`."""
+    """Run a command line that ends in a swtpm, with its state, sockets and log in `folder`.
+
+    In its `own_session`, it gets no signal from the terminal, and ends with the calling thread.
+    If its stored state `has_started` already, it gets no TPM_Startup.
+    """
     (folder / "state").mkdir(exist_ok=True)
     command = [
         *(*program, "socket", *version_flag(tpm_version)),
         *("--tpmstate", f"dir={folder}/state"),
         *("--server", f"type=unixio,path={folder}/data"),
         *("--ctrl", f"type=unixio,path={folder}/data.ctrl"),
-        *("--flags", "not-need-init,startup-clear", *arguments),
+        *("--flags", "not-need-init" + ("" if has_started else ",startup-clear"), *arguments),
     ]
     with (folder / "log").open("wb") as log:
-        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+        process = subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=own_session,
+            preexec_fn=lifetime.end_with_parent if own_session else None,  # noqa: PLW1509
+        )
     with process:
         try:
             with closing(_connect(process, folder)) as connection:
@@ -126,16 +141,17 @@ def _connect(process: subprocess.Popen[bytes], folder: Path) -> SocketConnection
     deadline = time.monotonic() + _START_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
         try:
-            _await_startup(folder / "data.ctrl")
+            # swtpm listens early, but answers only once TPM_Startup is over and in the trace.
+            control(folder / "data.ctrl", _CMD_GET_CAPABILITY)
             return SocketConnection(folder / "data")
         except (FileNotFoundError, ConnectionError):
             time.sleep(0.005)
     raise Error(f"swtpm did not start: {(folder / 'log').read_text(errors='replace').strip()}")
 
 
-def _await_startup(control_socket: Path) -> None:
-    """swtpm listens early, but answers only once TPM_Startup is over and in the trace."""
-    with socket.socket(socket.AF_UNIX) as control:
-        control.connect(str(control_socket))
-        control.sendall(_CMD_GET_CAPABILITY)
-        control.recv(8)
+def control(control_socket: Path, command: int) -> bytes:
+    """Send a control command that has no argument, and return swtpm's answer."""
+    with socket.socket(socket.AF_UNIX) as channel:
+        channel.connect(str(control_socket))
+        channel.sendall(command.to_bytes(4))
+        return channel.recv(8)

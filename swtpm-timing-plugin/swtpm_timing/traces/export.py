@@ -2,7 +2,8 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
 import msgspec
@@ -16,7 +17,9 @@ def write_trace(file: TextIO, header: Mapping[str, Any], records: Iterable[Recor
         file.write(msgspec.json.encode(line).decode() + "\n")
 
 
-def to_csv(trace: Trace, file: TextIO) -> None:
+def to_csv(traces: Sequence[Trace], file: TextIO) -> None:
+    """Of several traces, each row also names its own and that one's profile."""
+
     def row(record: Record) -> list[object]:
         ops = " ".join(f"{op}={count}" for op, count in record.ops.items())
         changed = record.changed and json.dumps(record.changed)
@@ -24,23 +27,37 @@ def to_csv(trace: Trace, file: TextIO) -> None:
         texts = {"ops": ops, "changed": changed, "needs": needs}
         return list((msgspec.structs.asdict(record) | texts).values())
 
-    write_csv(file, Record.__struct_fields__, map(row, trace))
+    more = ("trace", "profile") if traces[1:] else ()
+    rows = (
+        row(record) + [str(trace.path), trace.header["profile"]][: len(more)]
+        for trace in traces
+        for record in trace
+    )
+    write_csv(file, (*Record.__struct_fields__, *more), rows)
 
 
-def to_perfetto(trace: Trace, file: TextIO) -> None:
+def to_perfetto(traces: Sequence[Trace], file: TextIO) -> None:
     """Write the Trace Event format, which ui.perfetto.dev and chrome://tracing open.
 
     One track shows the run as it happened. The other shows it as the chip would have run it: the
     same pauses, with each command as long as its charge. They differ in account mode.
     """
-    names: list[dict[str, Any]] = [
-        {"name": "process_name", "args": {"name": f"TPM: {trace.header['profile']}"}},
-        {"name": "thread_name", "tid": 1, "args": {"name": "as charged"}},
-        {"name": "thread_name", "tid": 2, "args": {"name": "as delivered"}},
-    ]
-    file.write('{"displayTimeUnit":"ms","traceEvents":[\n')
-    file.write(",\n".join(json.dumps({"ph": "M", "pid": 1, **name}) for name in names))
-    clocks_ms = {1: 0.0, 2: 0.0}
+    starts = [next((one.time - one.idle_ms / 1000 for one in trace), math.inf) for trace in traces]
+    file.write('{"displayTimeUnit":"ms","traceEvents":[')
+    separator = "\n"
+    for number, (trace, start) in enumerate(zip(traces, starts, strict=True), 1):
+        title = f"TPM: {trace.header['profile']}" + (f", {trace.path.name}" if traces[1:] else "")
+        for event in _events(trace, title, (start - min(starts)) * 1000):
+            file.write(separator + json.dumps({"pid": number, **event}))
+            separator = ",\n"
+    file.write("\n]}\n")
+
+
+def _events(trace: Trace, title: str, origin_ms: float) -> Iterator[dict[str, Any]]:
+    yield {"ph": "M", "name": "process_name", "args": {"name": title}}
+    for track, name in ((1, "as charged"), (2, "as delivered")):
+        yield {"ph": "M", "name": "thread_name", "tid": track, "args": {"name": name}}
+    clocks_ms = {1: origin_ms, 2: origin_ms}
     for record in trace:
         details = msgspec.to_builtins(record)
         for track, length_ms in (
@@ -49,10 +66,9 @@ def to_perfetto(trace: Trace, file: TextIO) -> None:
         ):
             start_ms = clocks_ms[track] + record.idle_ms
             clocks_ms[track] = start_ms + length_ms
-            event = {"ph": "X", "pid": 1, "tid": track, "name": record.command, "cat": record.basis}
+            event = {"ph": "X", "tid": track, "name": record.command, "cat": record.basis}
             span = {"ts": round(start_ms * 1000, 3), "dur": round(length_ms * 1000, 3)}
-            file.write(",\n" + json.dumps({**event, **span, "args": details}))
-    file.write("\n]}\n")
+            yield {**event, **span, "args": details}
 
 
 FORMATS = {"csv": to_csv, "perfetto": to_perfetto}

@@ -42,7 +42,7 @@ def change(domain: libvirt.virDomain, amend: Callable[[Settings], Settings]) -> 
     Its running XML is changed too, so that a save or a migration carries the change.
     """
     files = status.files_of(domain)
-    if not status.of(domain).live:
+    if not (found := status.of(domain)).live or not found.counters:
         raise _not_timed(domain)
     with locked(files):
         running = connection.definition(domain, as_running=True)
@@ -53,7 +53,8 @@ def change(domain: libvirt.virDomain, amend: Callable[[Settings], Settings]) -> 
             compiling.compile_for(running, settings),
             files.settings.read_text("utf-8"),
         )
-        if not compiler.same_plugin_reads(in_force, compiled):
+        is_too_new = any(one.plugin_revision > found.counters.revision for one in settings.faults)
+        if is_too_new or not compiler.same_plugin_reads(in_force, compiled):
             raise Error(
                 f"{domain.name()} started under another release of swtpm-timing, whose plugin"
                 " cannot take this change: leave out --live, then shut the VM down and start it"

@@ -102,7 +102,7 @@ def test_a_short_seeded_run_of_the_fuzzer(tmp_path):
     text = compiler.compile_settings(profiles.find("infineon-1.2"), Settings())
     seeds = [b"\2" + f"{line}\n".encode() for line in text.splitlines()[1::4]]
     seeds += [b"\2rule X a measured -1 0 1 1 5 2 0 0.5 1 2\n", b"\3" + text[:300].encode()]
-    seeds.append(b"\2fault * 1000 retry 2 0.5\n")
+    seeds.append(b"\2fault * 1000 retry 2 0.5\nfault * 0 none 0 1 1024 500\n")
     for code in (0xE7, 0x131, 0x153, 0x15D, 0x177, 0x17D):
         request = frame(0x8002, code, u32(0x40000001) + u32(0) + u16(0) + u16(16) + bytes(16))
         seeds.append(bytes([code > 0x100]) + request + frame(0x8002, 0, bytes(28)))

@@ -8,7 +8,6 @@ from swtpm_timing import profiles
 from swtpm_timing._support import requirements
 from swtpm_timing._support.stock import past_wrapper
 from swtpm_timing.cli.option_flags import extension_flag, fault_flag, option_flags, profile_flag
-from swtpm_timing.errors import InputError
 from swtpm_timing.faults import Fault
 from swtpm_timing.plugin import launch
 from swtpm_timing.plugin.settings import Settings
@@ -41,7 +40,7 @@ def command(
     program = past_wrapper(swtpm[0])
     environment = launch.environment(chip, settings, [program, *swtpm[1:]], _in_memory, trace)
     if trace:
-        _make_empty(trace)
+        launch.make_empty(trace)
     os.execvpe(program, swtpm, environment)
 
 
@@ -50,17 +49,3 @@ def _in_memory(name: str, text: str) -> Path:
     path = Path(f"/proc/self/fd/{os.memfd_create(name, flags=0)}")
     path.write_text(text)
     return path
-
-
-def _make_empty(trace: Path) -> None:
-    try:
-        if trace.is_file():
-            with trace.open("r+b") as file:
-                if not b'{"format":'.startswith(file.read(10)):
-                    raise InputError(f"{trace} exists and is no trace; remove it, or name another")
-                os.fchmod(file.fileno(), 0o600)
-                file.truncate(0)
-        else:
-            trace.touch(0o600)
-    except OSError as error:
-        raise InputError(f"cannot write the trace {trace}: {error.strerror}") from None

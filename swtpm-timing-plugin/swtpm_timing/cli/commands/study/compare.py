@@ -15,9 +15,10 @@ from swtpm_timing.studies.comparison import Comparison
 @gate.junit_option
 @output.json_option
 def command(old: Path, new: Path, junit: Path | None, as_json: bool) -> None:
-    """Compare two folders of results, or two traces, by command counts and charged time.
+    """Compare two runs by command counts and charged time.
 
-    Ends with status 1 if NEW is worse than OLD, breaks a budget or is not finished.
+    Each is a folder of results, a trace, or a folder of traces. Ends with status 1 if NEW is worse
+    than OLD, breaks a budget or is not finished.
     """
     before, after = store.load(old), store.load(new)
     found = comparison.compare(before, after)

@@ -18,7 +18,9 @@ _BY_SUFFIX = {".json": "json", ".csv": "csv", ".md": "markdown", ".html": "html"
 
 
 @click.command("report")
-@click.argument("source", metavar="RESULTS", type=click.Path(path_type=Path))
+@click.argument(
+    "sources", metavar="RESULTS|TRACE...", nargs=-1, required=True, type=click.Path(path_type=Path)
+)
 @click.option(
     "--format",
     "form",
@@ -34,15 +36,17 @@ _BY_SUFFIX = {".json": "json", ".csv": "csv", ".md": "markdown", ".html": "html"
     help="Write to this file.  [default: standard output]",
 )
 @output.json_option
-def command(source: Path, form: str | None, target: Path | None, as_json: bool) -> None:
-    """Report on the folder that `study run` made, or on a single trace."""
+def command(
+    sources: tuple[Path, ...], form: str | None, target: Path | None, as_json: bool
+) -> None:
+    """Report on the folder that `study run` made, or on traces or a folder of them."""
     if as_json and form not in (None, "json"):
         raise InputError(f"--json and --format {form} contradict each other")
-    if target and target.exists() and source.exists() and target.samefile(source):
+    if target and target.exists() and any(one.exists() and target.samefile(one) for one in sources):
         raise InputError(f"{target} is the input: choose another file for the report")
     suffix = target.suffix.lower() if target else ""
     form = "json" if as_json else form or _BY_SUFFIX.get(suffix, "table")
-    results = store.load(source)
+    results = store.load(*sources)
     with outfile.replacing(target) if target else nullcontext(sys.stdout) as file:
         _write(file, results, form)
 

@@ -36,7 +36,7 @@ def command(
     junit: Path | None,
     as_json: bool,
 ) -> None:
-    """Run the study in FILE, or what is left of it, and report. Needs root, for the VMs.
+    """Run the study in FILE, or what is left of it, and report. VMs need root.
 
     Ends with status 1 if a cell fails or a budget is broken.
     """

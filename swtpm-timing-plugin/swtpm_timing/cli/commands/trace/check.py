@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from swtpm_timing import profiles, traces
-from swtpm_timing.cli.option_flags import profiles_flag
+from swtpm_timing.cli.option_flags import profiles_flag, traces_argument
 from swtpm_timing.cli.output import json_option, print_json, print_table, warn
 from swtpm_timing.errors import InputError
 from swtpm_timing.traces.checking import Demands, Verdict
@@ -15,9 +15,7 @@ _WORDS = {True: "works", False: "refuses", None: "unknown"}
 
 
 @click.command("check")
-@click.argument(
-    "files", metavar="TRACE...", nargs=-1, required=True, type=click.Path(path_type=Path)
-)
+@traces_argument
 @profiles_flag
 @click.option("--all", "everything", is_flag=True, help="Every TPM 2.0. This is the default.")
 @json_option

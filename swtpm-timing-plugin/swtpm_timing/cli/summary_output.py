@@ -1,0 +1,49 @@
+"""The table that says where the time went."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import click
+
+from swtpm_timing import traces
+from swtpm_timing.cli.output import print_table
+
+
+def print_summary(all_traces: Sequence[traces.Trace], summary: traces.Summary) -> None:
+    first = all_traces[0]
+    options = [f"{name} {value}" for name, value in asdict(first.options).items()]
+    options += ["persona"] * ("persona" in first.header)
+    versions = " and ".join(sorted({trace.header["tpm_version"] for trace in all_traces}))
+    several = f", {len(all_traces)} TPMs" if all_traces[1:] else ""
+    click.echo(f"{first.header['profile']} (TPM {versions}; {', '.join(options)}){several}\n")
+    columns = {
+        "command": "command",
+        "count": "count",
+        "failed": "failed",
+        "charged_ms": "charged ms",
+        "mean_ms": "mean ms",
+        "max_ms": "max ms",
+        "delivered_ms": "delivered ms",
+        **({} if summary.charged_mj is None else {"charged_mj": "mJ"}),
+        "basis": "basis",
+    }
+    rows = [[getattr(row, field) for field in columns] for row in summary.commands]
+    total = ["total", *(getattr(summary, field, "") for field in list(columns)[1:])]
+    print_table(list(columns.values()), [*rows, total])
+    if summary.charged_ms:
+        shares = (
+            f"{ms / summary.charged_ms:.0%} {basis}" for basis, ms in summary.basis_ms.items()
+        )
+        click.echo(f"\nThe charged time is {', '.join(shares)}.")
+    if summary.late:
+        click.echo(f"Late by over 1 ms, because the host was slow or busy: {summary.late}.")
+    if summary.interrupted:
+        click.echo(
+            f"Cut short by a control message, a save or a closed socket: {summary.interrupted}."
+        )
+    if summary.faulted:
+        click.echo(
+            f"Commands with a fault: {summary.faulted}, with {summary.stall_ms:.1f} ms of stalls."
+        )
+    if summary.changes:
+        click.echo(f"Changes of settings during the run: {summary.changes}; above are the first.")

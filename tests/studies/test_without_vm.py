@@ -1,0 +1,93 @@
+"""Studies whose application has `vm = false`."""
+
+import json
+import shutil
+
+import psutil
+import pytest
+
+from fixtures.cli import cli, study
+from swtpm_timing.studies import store
+
+CHIP = "infineon-slb9670"
+SCRIPT = """
+echo changed >>data
+tpm-phase unlock
+for _ in $(seq "$ROUNDS"); do tpm2_readpublic -Q -c primary.ctx; done
+tpm-phase --baseline rest
+tpm2_getrandom 4 >/dev/null
+"""
+
+
+def write(folder, table, top=""):
+    (folder / "script").write_text(SCRIPT)
+    (folder / "data").write_text("")
+    (folder / "study.toml").write_text(
+        f'format = 1\nprofiles = ["{CHIP}"]\nrepeats = 1\nmode = "account"\n{top}\n'
+        f'[scenarios.app]\nvm = false\nfiles = ["script", "data"]\n{table}\n'
+    )
+    return folder / "study.toml"
+
+
+def test_it_has_phases_prepare_parameters_and_budgets_and_needs_no_vm(tmp_path, monkeypatch):
+    (programs := tmp_path / "bin").mkdir()
+    for name in (
+        "swtpm",
+        "sh",
+        "env",
+        "mkdir",
+        "mkfifo",
+        "seq",
+        "sleep",
+        "tpm2_createprimary",
+        "tpm2_readpublic",
+        "tpm2_getrandom",
+    ):
+        (programs / name).symlink_to(shutil.which(name))
+    monkeypatch.setenv("PATH", str(programs))
+    table = f"""
+        command = "sh -e script"
+        prepare = "tpm2_createprimary -Q -G ecc -c primary.ctx; sleep 600 & echo $! >>{tmp_path}/pids"
+        parameters.ROUNDS = [1, 3]
+        [[budgets]]
+        command = "TPM2_ReadPublic"
+        max_count = 2
+    """
+    report = json.loads(cli("study", "run", write(tmp_path, table), "--json", status=1).stdout)
+    assert sorted(check["verdict"] for check in report["checks"] if "ReadPublic" in str(check)) == [
+        "failed",
+        "passed",
+    ]
+    runs = store.load(tmp_path / "study.results").finished
+    assert [run.cell.profile for run in runs] == [None, CHIP, None, CHIP]
+    for run in runs[1::2]:
+        counts = {row.command: row.count for row in run.result.phase("unlock").tpm.commands}
+        assert counts["TPM2_ReadPublic"] == run.cell.workload.parameters["ROUNDS"]
+        assert (run.tpm.count, run.result.phase("main").tpm.count) == (sum(counts.values()), 0)
+        assert "QEMU" not in run.outcome.versions
+    assert (tmp_path / "data").read_text() == ""
+    for pid in map(int, (tmp_path / "pids").read_text().split()):
+        assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.parametrize(
+    ("table", "top", "cause"),
+    [
+        ('command = "echo last words; exit 3"', "", "status 3\n    last words"),
+        ('command = "sleep 60"', "timeout_s = 1", "did not end within 1 s"),
+        (
+            'command = "true"\nprepare = "echo why >&2; false"',
+            "",
+            "`prepare` ended with status 1\n    why",
+        ),
+    ],
+)
+def test_a_failure_is_the_cells(tmp_path, table, top, cause):
+    study("run", write(tmp_path, table, top), status=1)
+    (failure,) = store.load(tmp_path / "study.results").failures.values()
+    assert cause in failure
+
+
+def test_what_only_a_vm_has_is_refused(tmp_path):
+    path = write(tmp_path, 'command = "true"\npackages = ["clevis"]')
+    assert "packages: is for a VM" in study("run", path, status=2).stderr
