@@ -1,26 +1,24 @@
 ---
 # Fails a pull request that makes the TPM's work slower. Copy it to .github/workflows/tpm.yml, and
 # set the repository variables SWTPM_TIMING_GIT and SWTPM_TIMING_REF to where swtpm-timing is
-# cloned from, and to the release to use. The study is tpm/study.toml, best with mode = "account"
-# and variance = "mean". Merge the study first: the job needs it in the base too.
+# cloned from, and to the release to use. The study is tpm/study.toml, with vm = false, and best with
+# mode = "account" and variance = "mean". Merge the study first: the job needs it in the base too.
 name: TPM cost
 "on": pull_request
 
 jobs:
   study:
     runs-on: ubuntu-latest
-    container:
-      image: debian:12
-      options: --privileged  # the private libvirtd needs its own mounts
+    container: debian:12
     steps:
       - name: Install swtpm-timing
         env:
           SOURCE: ${{ vars.SWTPM_TIMING_GIT }}
           RELEASE: ${{ vars.SWTPM_TIMING_REF }}
         run: |
-          apt-get update && apt-get install -y ca-certificates git
+          apt-get update && apt-get install -y ca-certificates git tpm2-tools
           git clone --depth 1 --branch "$RELEASE" "$SOURCE" /opt/swtpm-timing
-          /opt/swtpm-timing/run setup
+          /opt/swtpm-timing/run setup --no-vms
           echo /opt/swtpm-timing/.venv/bin >>"$GITHUB_PATH"
 
       - uses: actions/checkout@v4

@@ -26,7 +26,9 @@ from swtpm_timing.virt.lab import Lab
 
 # What the pages print, in part.
 PRINTED = {
-    "README.md": ["TPM2_CreatePrimary", "nuvoton-npct75x", "infineon-slb9670"],
+    "README.md": ["infineon-slb9670"],
+    "docs/exec.md": ["TPM2_ContextSave", "nuvoton-npct75x"],
+    "docs/personas.md": ["lacks the curve p384", "is infineon-slb9665-5.63"],
     "docs/faults.md": ['"fault":"stall"'],
     "docs/libvirt.md": ['"live": true'],
     "docs/pytest.md": ["2 passed"],
@@ -35,7 +37,7 @@ PRINTED = {
 # The tests may be root. So they run only what is known to stay in the scratch folder, a lab or the
 # cache of images, with or without `sudo`.
 HARMLESS = re.compile(
-    r"""swtpm-timing\ (attach|data-dir|detach|doctor|image|lab|profiles|reproduce|run|scenario
+    r"""swtpm-timing\ (attach|data-dir|detach|doctor|exec|image|lab|profiles|reproduce|run|scenario
                       |status|study|top|trace|--\w+)\b
     | virsh\ (define|start)\ myvm
     | (cat|cd|grep|kill|mktemp|pytest|swtpm_ioctl|tpm2_\w+)\ """,

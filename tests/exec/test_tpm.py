@@ -90,7 +90,8 @@ def test_the_state_lasts_and_ordinary_ends_never_lock_the_tpm_out():
 
 
 def test_extend_pcr_makes_one_unseal_fail_and_the_next_succeed():
-    script = f"{SEAL} tpm2_pcrread -Q sha256:10 -o before; {UNSEAL} || {UNSEAL}; tpm2_pcrread -Q sha256:10 -o after"
+    read = "tpm2_pcrread -Q sha256:10 -o"
+    script = f"{SEAL} {read} before; {UNSEAL} || {UNSEAL}; {read} after"
     assert run(script, "--fault", "TPM2_Unseal,extend_pcr=10,nth=1").stdout == "word\n"
     assert codes("TPM2_Unseal") == [0x128, 0]
     assert [r.fault for r in traces.read("trace") if r.fault] == ["extend_pcr"]
@@ -98,17 +99,17 @@ def test_extend_pcr_makes_one_unseal_fail_and_the_next_succeed():
 
 
 def test_a_tpm_that_is_testing_for_a_while_is_asked_again_as_linux_does():
-    run("echo text | tpm2_hash --hex", "--fault", "TPM2_Hash,answer=testing,for_ms=300")
+    run("echo text >text; tpm2_hash --hex text", "--fault", "TPM2_Hash,answer=testing,for_ms=300")
     hashes = [r for r in traces.read("trace") if r.command == "TPM2_Hash"]
     assert [r.rc for r in hashes] == [0x90A] * (len(hashes) - 1) + [0]
     assert hashes[-1].time - hashes[0].time >= 0.299
 
 
-@pytest.mark.parametrize(("flags", "uses_ciphers"), [((), True), (("--persona",), False)])
-def test_the_tls_example_leaves_ciphers_to_software_under_a_persona(flags, uses_ciphers):
+@pytest.mark.parametrize(("flags", "uses_sha384"), [((), True), (("--persona",), False)])
+def test_the_tls_example_leaves_sha384_to_software_under_a_persona(flags, uses_sha384):
     assert "Cipher is" in run(str(EXAMPLES / "tls-server/tls-server.sh"), *flags).stdout
-    assert (0 in codes("TPM2_EncryptDecrypt2")) == uses_ciphers
-    cli("trace", "check", "trace", "--profile", CHIP, status=int(uses_ciphers))
+    assert any("sha384" in one.needs.algorithms for one in traces.read("trace")) == uses_sha384
+    cli("trace", "check", "trace", "--profile", CHIP, status=int(uses_sha384))
 
 
 class Descriptor(Connection):
@@ -132,7 +133,7 @@ def test_each_descriptor_has_three_objects_of_its_own(timed_tpm):
     key = storage("ECC-NIST_P256")
     handles = [first.create_primary(key) for _ in range(2)]
     assert handles == first.handles(0x80000000) == [0x80FFFFFF, 0x80FFFFFE]
-    assert [second.create_primary(key) for _ in range(3)][0] == handles[0]
+    assert [second.create_primary(key) for _ in range(3)] == [*handles, 0x80FFFFFD]
     with pytest.raises(TpmError, match="0x902"):
         second.create_primary(key)
     with pytest.raises(TpmError, match="0xb0143"):
@@ -165,6 +166,7 @@ def test_each_descriptor_has_three_objects_of_its_own(timed_tpm):
 # The three libraries' own programs. A guest gets this host's copy of OpenSSL's.
 BOTH_WAYS = f"""
     set -e
+    export OPENSSL_CONF=/dev/null
     tpm2_pcrextend 7:sha256={"07" * 32}
     {SEAL} {UNSEAL}
     echo word | systemd-creds encrypt --with-key=tpm2 --name=c - c.cred
@@ -181,15 +183,14 @@ def test_a_guests_kernel_sends_the_same_commands_in_the_same_order(lab, tmp_path
     shutil.copy(next(Path("/usr/lib").glob("*/ossl-modules/tpm2.so")), tmp_path)
     request = testing.Request.of("instant", {}, tmp_path)
     with testing.vm(lab, request, {"files": ["openssl", "tpm2.so"]}, tmp_path / "test.py") as vm:
-        vm.run(
-            f"export TPM2TOOLS_TCTI=device:/dev/tpmrm0 TPM2OPENSSL_TCTI=device:/dev/tpmrm0 OPENSSL_CONF=/dev/null\n{BOTH_WAYS}"
-        )
+        device = "TPM2TOOLS_TCTI=device:/dev/tpmrm0 TPM2OPENSSL_TCTI=device:/dev/tpmrm0"
+        vm.run(f"export {device}; {BOTH_WAYS}")
         in_guest = vm.records()
     Path("state").mkdir()
     subprocess.run(
         ["swtpm_setup", "--tpm2", "--tpmstate", "state", "--pcr-banks", "sha256"], check=True
     )
-    run(f"export OPENSSL_CONF=/dev/null\n{BOTH_WAYS}", "--state", "state", profile="instant")
+    run(BOTH_WAYS, "--state", "state", profile="instant")
     _startup, *on_host, _shutdown = traces.read("trace")
 
     def sequence(records):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from bench.common import GET_RANDOM, flat_profile
 from fixtures.cli import cli
-from swtpm_timing import traces
+from swtpm_timing import profiles, traces
 from swtpm_timing.errors import InputError
 from swtpm_timing.faults import ANSWERS, Fault
 from swtpm_timing.options import Options

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import psutil
 import pytest
@@ -47,7 +48,7 @@ def test_it_has_phases_prepare_parameters_and_budgets_and_needs_no_vm(tmp_path, 
     monkeypatch.setenv("PATH", str(programs))
     table = f"""
         command = "sh -e script"
-        prepare = "tpm2_createprimary -Q -G ecc -c primary.ctx; sleep 600 & echo $! >>{tmp_path}/pids"
+        prepare = "tpm2_createprimary -G ecc -c primary.ctx; sleep 600 & echo $! >>{tmp_path}/pids"
         parameters.ROUNDS = [1, 3]
         [[budgets]]
         command = "TPM2_ReadPublic"
@@ -91,3 +92,9 @@ def test_a_failure_is_the_cells(tmp_path, table, top, cause):
 def test_what_only_a_vm_has_is_refused(tmp_path):
     path = write(tmp_path, 'command = "true"\npackages = ["clevis"]')
     assert "packages: is for a VM" in study("run", path, status=2).stderr
+
+
+def test_the_tls_example_runs_as_shipped(tmp_path):
+    study("run", Path(__file__).parents[2] / "examples/tls-server/study.toml", "-o", tmp_path)
+    _stock, timed = store.load(tmp_path).finished
+    assert "TPM2_Sign" in [row.command for row in timed.result.phase("handshake").tpm.commands]

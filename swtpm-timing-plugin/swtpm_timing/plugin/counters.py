@@ -32,6 +32,7 @@ class Counters:
     # The plugin of a VM that started before an upgrade may report none of these.
     trace_ended: str | None = None  # "limit" or "error"
     runner_pid: int = 0  # of the process that runs the extensions, if there are any
+    persona: str | None = None  # its digest
     revision: int = 0  # of the compiled settings that it can read
 
 

@@ -47,7 +47,11 @@ def _as_row(one: status.Status) -> list[object]:
         asked = _words(configured)
     if live := one.counters:
         faults = tuple(map(Fault.from_spec, live.faults))
-        running = _words(Settings(live.profile, Options(**live.options), faults=faults))
+        running = _words(
+            Settings(
+                live.profile, Options(**live.options), faults=faults, persona=bool(live.persona)
+            )
+        )
         running += " (changes at its next command)" if one.pending else ""
     totals = [live.commands, live.charged_ms, live.late] if live else [None] * 3
     return [one.name, "running" if one.running else "shut off", asked, running, *totals, one.trace]
