@@ -99,11 +99,6 @@ class Fault:
         settings = ",".join(f"{name}={text}" for name, text in self.attributes.items())
         return settings.removeprefix("command=")
 
-    @property
-    def plugin_revision(self) -> int:
-        """The oldest plugin that can apply it. That of a running VM may be of an older release."""
-        return int(self.extend_pcr is not None or self.for_ms is not None)
-
     def require_version(self, tpm_version: str) -> None:
         """Refuse a fault that could never apply."""
         if self.command != ANY_COMMAND and version_of(self.command) != tpm_version:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _DEFAULT_PROFILE = "instant"
 _COUNT, _CHARGED = "tpm_commands", "tpm_charged_ms"
+_LOW, _HIGH = "tpm_charged_low_ms", "tpm_charged_high_ms"
 _SHOWN = 10
 
 
@@ -110,16 +111,25 @@ def timed_vm(
 
 def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter") -> None:
     rows = [
-        (properties[_CHARGED], properties[_COUNT], report.nodeid)
+        (
+            properties[_CHARGED],
+            properties[_COUNT],
+            report.nodeid,
+            properties[_LOW],
+            properties[_HIGH],
+        )
         for reports in terminalreporter.stats.values()
         for report in reports
         if getattr(report, "when", None) == "teardown"
         if _CHARGED in (properties := dict(report.user_properties)) and properties[_CHARGED]
     ]
     if rows:
+        from swtpm_timing.traces.ranges import shown
+
         terminalreporter.section("TPM time charged")
-        for charged_ms, count, test in sorted(rows, reverse=True)[:_SHOWN]:
-            terminalreporter.line(f"{charged_ms:12.1f} ms {count:6} commands  {test}")
+        for charged_ms, count, test, low_ms, high_ms in sorted(rows, reverse=True)[:_SHOWN]:
+            real = f"(real chip: {shown(low_ms, high_ms)} ms)"
+            terminalreporter.line(f"{charged_ms:12.1f} ms {count:6} commands  {test}  {real}")
 
 
 def _named(request: pytest.FixtureRequest, marker: str) -> dict[str, Any]:
@@ -131,6 +141,10 @@ def _named(request: pytest.FixtureRequest, marker: str) -> dict[str, Any]:
 def _record(request: pytest.FixtureRequest, traced: "Traced") -> None:
     summary = traced.summary()
     request.node.user_properties += [(_COUNT, summary.count), (_CHARGED, summary.charged_ms)]
+    request.node.user_properties += [
+        (_LOW, summary.charged_low_ms),
+        (_HIGH, summary.charged_high_ms),
+    ]
 
 
 @contextmanager

@@ -5,11 +5,14 @@ import json
 from dataclasses import replace
 
 import pytest
+from cryptography.hazmat.primitives.asymmetric import ec
 
 from fixtures.tpms import exercise_tpm2, send_paper_commands, tpm2_tools
 from swtpm_timing import profiles
 from swtpm_timing.options import Options
-from swtpm_timing.tpm import swtpm
+from swtpm_timing.tpm import swtpm, tpm2
+from swtpm_timing.tpm import tpm2_templates as templates
+from swtpm_timing.tpm.tpm2 import EMPTY, NULL_HIERARCHY, Code, Tpm2
 from swtpm_timing.tpm.tpm12 import Session, Tpm12, sized
 from swtpm_timing.tpm.wire import TpmError, frame, u16, u32
 
@@ -158,3 +161,71 @@ def test_a_trace_holds_no_payload(infineon):
     assert secret.hex() not in text
     assert json.loads(text.splitlines()[-1])["command"] == "TPM_0x225c0aff"
     assert infineon.trace.path.stat().st_mode & 0o777 == 0o600
+
+
+ECC_KEY = templates.ordinary("ECC-NIST_P256")
+HMAC_OF_GIVEN_KEY = templates.ordinary("HMAC-SHA256").replace(u32(0x40460), u32(0x40440))
+
+
+def test_no_bytes_of_a_guests_pass_for_a_self_test():
+    """Each of these begins as one of the reference implementation's test vectors does."""
+    digest, keys = bytes.fromhex("78d5d4564361db97"), ("a0ed5c9ad24a2140", "271fa08bbdc5060e")
+    pads = [bytes(b ^ pad for b in bytes.fromhex(key)) for key in keys for pad in (0x36, 0x5C)]
+    modulus, scalar = bytes.fromhex("9112f5079d5f6b1c"), bytes.fromhex("df8da4a388f67696")
+    with swtpm.started("2.0", profiles.find("instant")) as running:
+        tpm = Tpm2(running.connection)
+        parent = tpm.create_primary(templates.storage("ECC-NIST_P256"))
+
+        def ops_of(code, parameters, key=None, *, is_public=False):
+            handles = {"handles" if is_public else "authorized": [key] if key else []}
+            tpm.call(code, parameters, **handles)
+            return running.records()[-1].ops
+
+        def signed(start, scheme):
+            with tpm.flushing(tpm.load(parent, tpm.create(parent, ECC_KEY))) as key:
+                ticket = u16(0x8024) + u32(NULL_HIERARCHY) + EMPTY
+                message = (
+                    tpm2.sized(start.ljust(32, b"x")) + templates.signing_scheme(scheme) + ticket
+                )
+                return ops_of(Code.Sign, message, key)
+
+        def hashed(start):
+            return ops_of(
+                Code.Hash, tpm2.sized(start.ljust(1024)) + templates.SHA256 + u32(NULL_HIERARCHY)
+            )
+
+        def external(sensitive, public):
+            parameters = tpm2.sized(sensitive) + tpm2.sized(public) + u32(NULL_HIERARCHY)
+            return tpm.flushing(tpm.call(Code.LoadExternal, parameters).number(4))
+
+        def with_hmac_key(start):
+            blob = tpm.create(parent, HMAC_OF_GIVEN_KEY, start.ljust(32, b"x"))
+            with tpm.flushing(tpm.load(parent, blob)) as key:
+                return ops_of(Code.HMAC, tpm2.sized(bytes(512)) + templates.SHA256, key)
+
+        def encrypted(start):
+            public = templates.ordinary("RSA-2048")[:-2] + tpm2.sized(start.ljust(256, b"\1"))
+            with external(b"", public) as key:
+                return ops_of(
+                    Code.RSA_Encrypt, tpm2.sized(b"x") + templates.NULL + EMPTY, key, is_public=True
+                )
+
+        def agreed(start):
+            secret = start.ljust(32, b"x")
+            point = ec.derive_private_key(int.from_bytes(secret), ec.SECP256R1()).public_key()
+            x, y = (
+                tpm2.sized(n.to_bytes(32))
+                for n in (point.public_numbers().x, point.public_numbers().y)
+            )
+            with external(
+                u16(0x23) + EMPTY + EMPTY + tpm2.sized(secret), ECC_KEY[:-4] + x + y
+            ) as key:
+                return ops_of(Code.ECDH_ZGen, tpm2.sized(x + y), key)
+
+        plain = b"\xc1rdinary"
+        for scheme in ("ECDSA", "ECSCHNORR"):
+            assert signed(digest, scheme) == signed(plain, scheme)
+        assert [hashed(pad) for pad in pads] == [hashed(plain)] * 4
+        assert [with_hmac_key(bytes.fromhex(key)) for key in keys] == [with_hmac_key(plain)] * 2
+        assert encrypted(modulus) == encrypted(plain) == {"rsa_encrypt_2048": 1}
+        assert agreed(scalar) == agreed(scalar) == agreed(plain) == {"ecc_multiply_p256": 1}

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/tpm2.h"
 #include "meter/selftest.h"
 
 #define CIPHER_BLOCK_SIZE 16
@@ -25,6 +26,12 @@ static struct {
     bool sum_begun;
     int last_ecc_op;            /* 0 if none */
     const void *self_test_hash; /* the context that hashes a test vector */
+    struct {
+        const void *context; /* it has begun with the pad of a test's key */
+        unsigned vectors;    /* how many of its pieces are libtpms's own */
+        size_t vector_bytes;
+        bool has_tested_inner; /* so that the next such hash is the test's outer one */
+    } hmac;
     uint64_t last_hash_bytes;
     size_t last_updates[2];      /* the sizes of the last two pieces hashed */
     uint64_t loaded_state_bytes; /* 0 once its digest has been checked */
@@ -50,6 +57,8 @@ struct work *meter_end(struct bytes response)
     }
     meter.running = false;
     wire_describe(meter.tpm2, meter.request, response, &meter.used, &meter.work);
+    if (meter.tpm2 && meter.work.rc == 0 && wire_code(meter.request) == TPM2_CC_STARTUP)
+        selftest_expect();
     return &meter.work;
 }
 
@@ -82,8 +91,14 @@ static uint64_t padded_blocks(enum hash hash, uint64_t bytes)
 
 void meter_hash_update(enum hash hash, const void *context, size_t buffered, struct bytes data)
 {
-    if (meter.tpm2 && selftest_is_hmac_pad(data))
-        meter.self_test_hash = context;
+    if (meter.tpm2 && buffered == 0 && selftest_is_hmac_pad(data)) {
+        meter.self_test_hash = meter.hmac.has_tested_inner ? context : NULL;
+        memset(&meter.hmac, 0, sizeof meter.hmac);
+        meter.hmac.context = context;
+    } else if (context == meter.hmac.context && selftest_is_vector(data)) {
+        meter.hmac.vectors++;
+        meter.hmac.vector_bytes += data.size;
+    }
     /* EC-Schnorr's test shows itself only in the hash that follows each of its multiplications. */
     if (meter.last_ecc_op && selftest_is_ecc_digest(data)) {
         meter.self_test_hash = context;
@@ -106,8 +121,19 @@ static bool ends_hmac(enum hash hash, uint64_t total_bytes)
 
 void meter_hash_final(enum hash hash, const void *context, uint64_t total_bytes)
 {
+    /* Outside a test, an HMAC has at most one piece of libtpms's own: a short label. */
+    bool is_test = context == meter.hmac.context &&
+                   (meter.hmac.vectors > 1 || meter.hmac.vector_bytes >= block_size(HASH_SHA256));
+
+    if (context == meter.hmac.context)
+        meter.hmac.context = NULL;
     if (context == meter.self_test_hash) {
         meter.self_test_hash = NULL;
+        return;
+    }
+    if (is_test) {
+        take_back(OP_HASH(hash), total_bytes / block_size(hash));
+        meter.hmac.has_tested_inner = true;
         return;
     }
     add(OP_HASH(hash), padded_blocks(hash, total_bytes % block_size(hash)));
@@ -227,6 +253,13 @@ void meter_cipher(const char *cipher, int key_bits, const char *mode, bool encry
                        encrypt ? "encrypt" : "decrypt");
         meter.used.cipher = meter.cipher;
     }
+}
+
+bool meter_is_in_self_test(void)
+{
+    uint32_t code = wire_code(meter.request);
+
+    return code == TPM2_CC_SELF_TEST || code == TPM2_CC_INCREMENTAL_SELF_TEST;
 }
 
 void meter_self_test(void)

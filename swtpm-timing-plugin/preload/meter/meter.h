@@ -31,6 +31,9 @@ void meter_cipher(const char *cipher, int key_bits, const char *mode, bool encry
 /* Public-key work that is a self-test's, and is not counted. */
 void meter_self_test(void);
 
+/* Whether the command asks for self-tests. They may then run a second time. */
+bool meter_is_in_self_test(void);
+
 /* Work for which there is no op. `what` must be a constant. */
 void meter_miss(const char *what);
 

@@ -144,7 +144,7 @@ static void count_oaep(EVP_PKEY_CTX *context, int bits)
         meter_oaep(bits, hash);
 }
 
-static void count_rsa(enum rsa_op op, EVP_PKEY_CTX *context)
+static void count_rsa(enum rsa_op op, EVP_PKEY_CTX *context, const void *in, const void *out)
 {
     const RSA *key = EVP_PKEY_get0_RSA(EVP_PKEY_CTX_get0_pkey(context));
     int padding = 0;
@@ -153,7 +153,7 @@ static void count_rsa(enum rsa_op op, EVP_PKEY_CTX *context)
         meter_miss("work with a key that is not RSA");
         return;
     }
-    if (selftest_is_rsa_key(RSA_get0_n(key))) {
+    if (selftest_is_rsa(RSA_get0_n(key), in, out)) {
         meter_self_test();
         return;
     }
@@ -172,7 +172,7 @@ EXPORT int EVP_PKEY_encrypt(EVP_PKEY_CTX *ctx, unsigned char *out, size_t *outle
                             const unsigned char *in, size_t inlen)
 {
     if (METERED() && out)
-        count_rsa(RSA_ENCRYPT, ctx);
+        count_rsa(RSA_ENCRYPT, ctx, in, out);
     return REAL(EVP_PKEY_encrypt)(ctx, out, outlen, in, inlen);
 }
 
@@ -180,7 +180,7 @@ EXPORT int EVP_PKEY_decrypt(EVP_PKEY_CTX *ctx, unsigned char *out, size_t *outle
                             const unsigned char *in, size_t inlen)
 {
     if (METERED() && out)
-        count_rsa(RSA_DECRYPT, ctx);
+        count_rsa(RSA_DECRYPT, ctx, in, out);
     return REAL(EVP_PKEY_decrypt)(ctx, out, outlen, in, inlen);
 }
 
@@ -188,7 +188,7 @@ EXPORT int EVP_PKEY_sign(EVP_PKEY_CTX *ctx, unsigned char *sig, size_t *siglen,
                          const unsigned char *tbs, size_t tbslen)
 {
     if (METERED() && sig)
-        count_rsa(RSA_SIGN, ctx);
+        count_rsa(RSA_SIGN, ctx, tbs, sig);
     return REAL(EVP_PKEY_sign)(ctx, sig, siglen, tbs, tbslen);
 }
 
@@ -196,7 +196,7 @@ EXPORT int EVP_PKEY_verify(EVP_PKEY_CTX *ctx, const unsigned char *sig, size_t s
                            const unsigned char *tbs, size_t tbslen)
 {
     if (METERED())
-        count_rsa(RSA_VERIFY, ctx);
+        count_rsa(RSA_VERIFY, ctx, tbs, sig);
     return REAL(EVP_PKEY_verify)(ctx, sig, siglen, tbs, tbslen);
 }
 
@@ -305,7 +305,7 @@ EXPORT int EC_KEY_generate_key(EC_KEY *key)
 /* A sum of two products is the heart of every verification, and is priced as one. */
 static void count_product(const EC_GROUP *group, const BIGNUM *of_generator, const BIGNUM *of_point)
 {
-    if (selftest_is_ecc_key(of_point))
+    if (!of_generator && selftest_is_ecdh(of_point, meter_is_in_self_test()))
         meter_self_test();
     else if (of_generator && of_point)
         meter_ecc(ECC_VERIFY, curve_of(group));

@@ -3,8 +3,13 @@
  * chip has done so by then, so that work must not be charged. Running the tests
  * ahead would change what TPM2_IncrementalSelfTest answers; instead they are
  * known by the first bytes of the reference implementation's test vectors.
+ *
+ * A guest can send those bytes too, so they never decide alone. Each test is also known by where
+ * its data lie, or by coming first.
  */
 #include "meter/selftest.h"
+
+#include "swtpm/intercept.h"
 
 #define MARK_SIZE 8
 #define HMAC_INNER_PAD 0x36
@@ -49,17 +54,35 @@ bool selftest_is_hmac_pad(struct bytes data)
     return is_pad_of(mark, hash_key) || is_pad_of(mark, kdf_key);
 }
 
+bool selftest_is_vector(struct bytes data)
+{
+    return data.size && intercept_in_libtpms_file(data.data);
+}
+
 bool selftest_is_ecc_digest(struct bytes data)
 {
-    return mark_of_bytes(data) == ecc_digest;
+    return mark_of_bytes(data) == ecc_digest && selftest_is_vector(data);
 }
 
-bool selftest_is_ecc_key(const BIGNUM *scalar)
+static bool ecdh_is_tested;
+
+void selftest_expect(void)
 {
-    return scalar && mark_of_number(scalar, 256) == ecc_key;
+    ecdh_is_tested = false;
 }
 
-bool selftest_is_rsa_key(const BIGNUM *modulus)
+/* Numbers have no place to go by. But no key of a guest's is multiplied before this test has run.
+ */
+bool selftest_is_ecdh(const BIGNUM *scalar, bool is_asked_for)
 {
-    return modulus && mark_of_number(modulus, 2048) == rsa_modulus;
+    if ((ecdh_is_tested && !is_asked_for) || !scalar || mark_of_number(scalar, 256) != ecc_key)
+        return false;
+    ecdh_is_tested = true;
+    return true;
+}
+
+bool selftest_is_rsa(const BIGNUM *modulus, const void *input, const void *output)
+{
+    return modulus && mark_of_number(modulus, 2048) == rsa_modulus &&
+           !intercept_in_libtpms_buffers(input) && !intercept_in_libtpms_buffers(output);
 }

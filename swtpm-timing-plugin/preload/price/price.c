@@ -155,6 +155,8 @@ struct sum {
     struct amount steady; /* of the ops that do not vary: a rule's spread applies to these */
     struct amount drawn;
     double mean_ms;
+    double steady_mean_ms;
+    double drawn_mean_ms; /* the part of that which is drawn; from a pool, what it took */
     double assumed_ms;
 };
 
@@ -176,9 +178,12 @@ static struct sum sum_ops(struct pricer *pricer, const struct work *work)
         part->ms += amount.ms;
         part->mj += amount.mj;
         sum.mean_ms += work->counts[op] * cost->mean.ms;
+        if (cost->spread.count)
+            sum.drawn_mean_ms += cost->pool_primes ? amount.ms : work->counts[op] * cost->mean.ms;
         if (cost->basis == BASIS_ASSUMED)
             sum.assumed_ms += amount.ms;
     }
+    sum.steady_mean_ms = sum.steady.ms;
     return sum;
 }
 
@@ -202,7 +207,8 @@ static bool apply_rule(struct pricer *pricer, const struct rule *rule, const str
     uint64_t index = next_index(&pricer->rule_draws[rule - pricer->settings->rules], work, 1);
     double ratio = draw(pricer->settings, &rule->spread, rule->command, rule->variant, index);
 
-    sum->steady.ms = not_negative(sum->steady.ms + add_ms) * ratio;
+    sum->steady_mean_ms = not_negative(sum->steady.ms + add_ms);
+    sum->steady.ms = sum->steady_mean_ms * ratio;
     sum->steady.mj = not_negative(sum->steady.mj + add_mj) * ratio;
     return strcmp(rule->command, work->command) == 0 && strcmp(rule->variant, work->variant) == 0 &&
            magnitude(sum->mean_ms - rule->work_ms) <= BASIS_TOLERANCE * (sum->mean_ms + add_ms);
@@ -233,6 +239,8 @@ struct charge pricer_charge(struct pricer *pricer, const struct work *work)
     return (struct charge){
         .ns = scaled_ns(settings, ms),
         .assumed_ns = scaled_ns(settings, smaller(sum.assumed_ms, ms)),
+        .mean_ns = scaled_ns(settings, sum.steady_mean_ms + sum.drawn_mean_ms),
+        .inflated_ns = scaled_ns(settings, settings->inflated_ms),
         .mj = sum.steady.mj + sum.drawn.mj,
         .basis = basis,
     };

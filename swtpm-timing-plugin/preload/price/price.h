@@ -8,7 +8,9 @@
 /* swtpm_timing/pricing mirrors this structure. */
 struct charge {
     int64_t ns;
-    int64_t assumed_ns; /* the part of `ns` that rests on assumed figures */
+    int64_t assumed_ns;  /* the part of `ns` that rests on assumed figures */
+    int64_t mean_ns;     /* what it would be with no draw */
+    int64_t inflated_ns; /* how much of it may be the measuring host's */
     double mj;
     enum basis basis;
 };

@@ -221,6 +221,8 @@ static bool parse_line(char *text, struct settings *settings)
         parse_fault(&line, settings);
     else if (strcmp(kind, "unfit") == 0)
         parse_exceeds_ram(&line, settings);
+    else if (strcmp(kind, "inflated") == 0)
+        settings->inflated_ms = number(&line, 0, MAX_MAGNITUDE);
     else if (strcmp(kind, "list") == 0)
         parse_list(&line, &settings->persona);
     else if (strcmp(kind, "identity") == 0 || strcmp(kind, "limit") == 0)

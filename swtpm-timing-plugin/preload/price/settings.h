@@ -87,6 +87,7 @@ struct settings {
     bool delay;
     enum variance variance;
     bool has_energy;
+    double inflated_ms; /* so much of each measured time may be the measuring host's */
     struct cost costs[OP_COUNT];
     size_t rule_count;
     struct rule *rules;

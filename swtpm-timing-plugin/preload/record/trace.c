@@ -137,6 +137,10 @@ static void append_charge(const struct settings *settings, const struct charge *
                 basis_names[charge->basis]);
     if (charge->assumed_ns)
         text_append(&line, ",\"assumed_ms\":" MS_FORMAT, MS(charge->assumed_ns));
+    if (charge->mean_ns != charge->ns)
+        text_append(&line, ",\"mean_ms\":" MS_FORMAT, MS(charge->mean_ns));
+    if (charge->inflated_ns)
+        text_append(&line, ",\"inflated_ms\":" MS_FORMAT, MS(charge->inflated_ns));
     if (settings->has_energy)
         text_append(&line, ",\"charged_mj\":%.6f", charge->mj);
 }

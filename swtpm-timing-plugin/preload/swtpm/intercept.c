@@ -9,7 +9,12 @@
 static struct range {
     uintptr_t start;
     uintptr_t end;
-} libtpms;
+} libtpms, initial_data, zeroed_data;
+
+static bool is_in(struct range range, const void *address)
+{
+    return (uintptr_t)address >= range.start && (uintptr_t)address < range.end;
+}
 
 void *intercept_next(const char *name)
 {
@@ -29,8 +34,13 @@ static int find_object(struct dl_phdr_info *object, size_t size, void *function)
         const ElfW(Phdr) *segment = &object->dlpi_phdr[i];
         uintptr_t start = object->dlpi_addr + segment->p_vaddr;
 
-        if (segment->p_type != PT_LOAD || segment->p_flags & PF_W)
+        if (segment->p_type != PT_LOAD)
             continue;
+        if (segment->p_flags & PF_W) {
+            initial_data = (struct range){start, start + segment->p_filesz};
+            zeroed_data = (struct range){initial_data.end, start + segment->p_memsz};
+            continue;
+        }
         if (start < range.start)
             range.start = start;
         if (start + segment->p_memsz > range.end)
@@ -49,5 +59,15 @@ bool intercept_find_libtpms(void)
 
 bool intercept_in_libtpms(const void *address)
 {
-    return (uintptr_t)address >= libtpms.start && (uintptr_t)address < libtpms.end;
+    return is_in(libtpms, address);
+}
+
+bool intercept_in_libtpms_file(const void *address)
+{
+    return is_in(libtpms, address) || is_in(initial_data, address);
+}
+
+bool intercept_in_libtpms_buffers(const void *address)
+{
+    return is_in(zeroed_data, address);
 }

@@ -7,6 +7,7 @@ import click
 
 from swtpm_timing import traces
 from swtpm_timing.cli.output import print_table
+from swtpm_timing.traces import ranges
 
 
 def print_summary(all_traces: Sequence[traces.Trace], summary: traces.Summary) -> None:
@@ -29,12 +30,16 @@ def print_summary(all_traces: Sequence[traces.Trace], summary: traces.Summary) -
     }
     rows = [[getattr(row, field) for field in columns] for row in summary.commands]
     total = ["total", *(getattr(summary, field, "") for field in list(columns)[1:])]
-    print_table(list(columns.values()), [*rows, total])
+    parts: list[traces.CommandSummary | traces.Summary] = [*summary.commands, summary]
+    for cells, one in zip([*rows, total], parts, strict=True):
+        cells.append(ranges.shown(one.charged_low_ms, one.charged_high_ms))
+    print_table([*columns.values(), "real chip ms"], [*rows, total])
     if summary.charged_ms:
         shares = (
             f"{ms / summary.charged_ms:.0%} {basis}" for basis, ms in summary.basis_ms.items()
         )
         click.echo(f"\nThe charged time is {', '.join(shares)}.")
+        click.echo(f"On the real chip it should take {total[-1]} ms, 9 times in 10.")
     if summary.late:
         click.echo(f"Late by over 1 ms, because the host was slow or busy: {summary.late}.")
     if summary.interrupted:

@@ -83,6 +83,11 @@ def same_plugin_reads(first: str, second: str) -> bool:
     return needs(first) == needs(second)
 
 
+def revision_of(compiled: str) -> int:
+    """Return the oldest plugin that reads a text. A running VM's may be of an older release."""
+    return int(bool(re.search(r"^(inflated |fault( \S+){6})", compiled, re.MULTILINE)))
+
+
 def header_of(compiled: str) -> dict[str, Any]:
     """Return the profile and options that a text names. Raises ValueError if it is damaged."""
     members = compiled[compiled.index('"') :].partition("\n")[0]
@@ -103,7 +108,7 @@ def _fault_line(fault: Fault) -> str:
     stall_ns = round((fault.stall_ms or 0) * 1e6)
     chance = 1 if fault.probability is None else fault.probability
     words = [fault.command, stall_ns, fault.answer or "none", fault.nth or 0, chance]
-    if fault.plugin_revision:
+    if fault.extend_pcr is not None or fault.for_ms is not None:
         pcrs = 0 if fault.extend_pcr is None else 1 << fault.extend_pcr
         words += [pcrs, math.ceil((fault.for_ms or 0) * 1e6)]
     return _line("fault", *words)
@@ -142,7 +147,8 @@ def _price_lines(profile: Profile) -> list[str]:
         for op, cost in gaps.filled(profile.costs).items()
     ]
     too_large = [_line(_EXCEEDS_RAM, op) for op in profile.ops_exceeding_ram]
-    return costs + too_large + [line for _, line in sorted(_rule_lines(profile).items())]
+    inflated = [_line("inflated", float(profile.inflated_ms))] * bool(profile.inflated_ms)
+    return costs + too_large + inflated + [line for _, line in sorted(_rule_lines(profile).items())]
 
 
 def _rule_lines(profile: Profile) -> Mapping[tuple[str, str], str]:

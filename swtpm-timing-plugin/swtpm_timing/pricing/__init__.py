@@ -78,6 +78,8 @@ class _Charge(ctypes.Structure):
     _fields_ = (
         ("ns", ctypes.c_int64),
         ("assumed_ns", ctypes.c_int64),
+        ("mean_ns", ctypes.c_int64),
+        ("inflated_ns", ctypes.c_int64),
         ("mj", ctypes.c_double),
         ("basis", ctypes.c_int),
     )
@@ -116,6 +118,8 @@ class Charge:
     energy_mj: float
     basis: str
     assumed_ms: float
+    mean_ms: float
+    inflated_ms: float
 
 
 class Pricer:
@@ -147,4 +151,5 @@ class Pricer:
                 raise InputError(f"{work.command} did work that this version cannot price: {op}")
             counts[_OP_INDEX[op]] = count
         charge = _library.swtpm_timing_pricer_charge(self._handle, packed)
-        return Charge(charge.ns / 1e6, charge.mj, BASES[charge.basis], charge.assumed_ns / 1e6)
+        parts_ms = (ns / 1e6 for ns in (charge.assumed_ns, charge.mean_ns, charge.inflated_ns))
+        return Charge(charge.ns / 1e6, charge.mj, BASES[charge.basis], *parts_ms)

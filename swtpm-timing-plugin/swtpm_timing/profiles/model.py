@@ -85,6 +85,7 @@ class Profile:
     memory: Mapping[str, Memory] = field(default_factory=dict)
     ram_bytes: int | None = None
     persona: Persona | None = None
+    inflated_ms: float = 0.0  # so much of each time may be the measuring host's, and not the chip's
 
     def has_room_for(self, op: str) -> bool:
         if self.ram_bytes is None or op not in self.memory:

@@ -29,7 +29,7 @@ _MEAN_TOLERANCE = 0.002
 def points(cost: Cost) -> Points:
     """Return the spread of a cost, or of one of its two primes; empty if it does not vary."""
     if cost.prime_search:
-        return _prime_search()
+        return prime_search()
     if not cost.quantiles_ms or not cost.time_ms:
         return []
     line = [(percent / 100, ms / cost.time_ms) for percent, ms in cost.quantiles_ms.items()]
@@ -51,7 +51,7 @@ def with_attempts(cost: Cost, min_ms: float) -> Cost:
 
 
 @functools.cache
-def _prime_search() -> Points:
+def prime_search() -> Points:
     """Each candidate is prime with one probability, so their number is geometric."""
     return [
         (

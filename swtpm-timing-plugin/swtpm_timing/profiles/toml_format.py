@@ -17,7 +17,7 @@ MAX_QUANTILES = 200
 LABELS = ("vendor", "model", "firmware", "description")
 
 _WORK_OPS = [op for op in OPS if op not in ("command", "in_byte", "out_byte")]
-_HEAD_KEYS = ("format", "extends", "tpm_version", *LABELS, "ram_bytes")
+_HEAD_KEYS = ("format", "extends", "tpm_version", *LABELS, "ram_bytes", "inflated_ms")
 _KEYS = (*_HEAD_KEYS, "sources", "costs", "commands", "memory", "persona")
 _FIGURE_KEYS = ("time_ms", "energy_mj", "quantiles_ms", "basis", "source")
 _KEYGEN_KEYS = ("distribution", "pool_primes")
@@ -42,6 +42,7 @@ def read(path: Path, resolve: Callable[[str], Profile]) -> Profile:
         parent=parent,
         memory={**base.memory, **_memory(file.table("memory"), sources)},
         ram_bytes=file.count("ram_bytes") if "ram_bytes" in file else base.ram_bytes,
+        inflated_ms=file.number("inflated_ms") if "inflated_ms" in file else base.inflated_ms,
         persona=persona_format.read(
             file.table("persona"), base.persona, lambda entry: _source(entry, sources)
         ),

@@ -1,6 +1,7 @@
 """The notes that are printed under a result."""
 
 from swtpm_timing.scenarios.results import Result
+from swtpm_timing.traces import ranges
 
 
 def notes(result: Result) -> list[str]:
@@ -9,6 +10,9 @@ def notes(result: Result) -> list[str]:
         for phase in result.phases
         if phase.refusal is not None
     ]
+    if result.tpm and result.tpm.charged_ms:
+        real = ranges.shown(result.tpm.charged_low_ms, result.tpm.charged_high_ms)
+        lines.append(f"On the real chip, the trusted phases' commands should take {real} ms.")
     if result.profile is None:
         lines.append(
             "Stock swtpm leaves no trace. The profile `instant` traces it at its own speed."

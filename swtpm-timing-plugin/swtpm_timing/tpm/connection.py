@@ -13,6 +13,10 @@ HEADER_SIZE = 10
 MAX_RESPONSE_SIZE = 8192
 
 
+class TimedOutError(Error):
+    """The driver gave a command up. The TPM may have run it all the same."""
+
+
 class Connection(ABC):
     """A way to a TPM. `last_ms` is how long the latest command took, from send to receipt."""
 

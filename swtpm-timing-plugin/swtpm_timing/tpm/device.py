@@ -6,7 +6,7 @@ import stat
 from pathlib import Path
 
 from swtpm_timing.errors import Error, InputError
-from swtpm_timing.tpm.connection import Connection, SocketConnection, read_response
+from swtpm_timing.tpm.connection import Connection, SocketConnection, TimedOutError, read_response
 
 # The resource manager comes first: through it, other programs keep all the TPM's key slots.
 DEFAULT_DEVICES = (Path("/dev/tpmrm0"), Path("/dev/tpm0"))
@@ -15,7 +15,7 @@ _FIXES = {
     errno.EACCES: "run this as root, or as a member of the group tss",
     errno.EBUSY: (
         "another program holds it. For a TPM 1.2 that is tcsd: run `systemctl stop trousers tcsd`,"
-        " and start it again afterwards. For a TPM 2.0, use /dev/tpmrm0 or `--tcti tabrmd`"
+        " and start it again afterwards. For a TPM 2.0, stop tpm2-abrmd or use /dev/tpmrm0"
     ),
 }
 
@@ -26,8 +26,13 @@ class DeviceConnection(Connection):
         self.file = os.fdopen(os.open(path, os.O_RDWR | os.O_NOCTTY), "r+b", buffering=0)
 
     def _exchange(self, request: bytes) -> bytes:
-        self.file.write(request)
-        return read_response(self.file.read, f"{self.path} did not answer as a TPM does")
+        try:
+            self.file.write(request)
+            return read_response(self.file.read, f"{self.path} did not answer as a TPM does")
+        except OSError as error:
+            if error.errno in (errno.ETIME, errno.ETIMEDOUT):
+                raise TimedOutError(f"the kernel gave up waiting for {self.path}") from None
+            raise
 
     def close(self) -> None:
         self.file.close()

@@ -1,5 +1,6 @@
 """Which chip a TPM says it is."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -48,7 +49,9 @@ class Chip:
         version = joined("firmware")
         parts = (int.from_bytes(version[at : at + 2]) for at in range(0, len(version), 2))
         firmware = ".".join(map(str, parts))
-        return cls("2.0", _text(joined("manufacturer")), _text(joined("vendor_string")), firmware)
+        return cls(
+            "2.0", _text(joined("manufacturer")), model_of(_text(joined("vendor_string"))), firmware
+        )
 
     @property
     def vendor(self) -> str:
@@ -58,6 +61,11 @@ class Chip:
         name = " ".join(dict.fromkeys(filter(None, [self.vendor, self.model])))
         firmware = f", firmware {self.firmware}" if self.firmware else ""
         return f"{name} TPM {self.tpm_version}{firmware}".strip()
+
+
+def model_of(vendor_string: str) -> str:
+    """Nuvoton follows its model with a build number in binary, and with "rls"."""
+    return re.sub(r"^(NPCT\d\dx).*rls$", r"\1", vendor_string)
 
 
 def identify(connection: Connection) -> Chip:

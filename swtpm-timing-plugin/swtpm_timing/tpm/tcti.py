@@ -37,7 +37,7 @@ def _undisturbed() -> Iterator[None]:
 
 
 class TctiConnection(Connection):
-    """`configuration` reads as it does for tpm2-tools: "swtpm:port=2321", "tabrmd"."""
+    """`configuration` reads as it does for tpm2-tools: "swtpm:port=2321", "device"."""
 
     def __init__(self, configuration: str) -> None:
         if not configuration.strip():

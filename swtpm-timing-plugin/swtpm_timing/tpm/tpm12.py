@@ -13,7 +13,7 @@ from enum import IntEnum
 
 from swtpm_timing.tpm import public_rsa
 from swtpm_timing.tpm.connection import Connection
-from swtpm_timing.tpm.wire import Reader, call, u8, u16, u32
+from swtpm_timing.tpm.wire import Reader, insist, u8, u16, u32
 
 WELL_KNOWN_SECRET = bytes(20)
 ALL_PCRS = u16(3) + b"\xff\xff\xff"
@@ -170,7 +170,7 @@ class Tpm12:
         digest = hashlib.sha1(u32(ordinal) + parameters).digest()
         trailer = b"".join(session.authorize(digest) for session in sessions)
         body = b"".join(map(u32, handles)) + parameters + trailer
-        reply = call(self.connection, TAG_NO_SESSIONS + len(sessions), ordinal, body)
+        reply = insist(self.connection, TAG_NO_SESSIONS + len(sessions), ordinal, body)
         return Reader(reply.take(len(reply.rest) - REPLY_SESSION_SIZE * len(sessions)))
 
     def oiap(self, secret: bytes = WELL_KNOWN_SECRET) -> Session:

@@ -3,14 +3,13 @@
 It authorises with the empty password only, so it adds no command of its own to those asked for.
 """
 
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
 
 from swtpm_timing.tpm.connection import Connection
-from swtpm_timing.tpm.wire import Reader, TpmError, call, u8, u16, u32
+from swtpm_timing.tpm.wire import Reader, insist, u8, u16, u32
 
 OWNER, NULL_HIERARCHY = 0x40000001, 0x40000007
 TAG_NO_SESSIONS, TAG_SESSIONS = 0x8001, 0x8002
@@ -19,9 +18,6 @@ EMPTY_PASSWORD = u32(0x40000009) + EMPTY + u8(1) + EMPTY
 
 HMAC_SESSION, POLICY_SESSION = 0, 1
 CAPABILITY_HANDLES, CAPABILITY_PROPERTIES = 1, 6
-
-_TRY_AGAIN = (0x908, 0x90A, 0x922)  # TPM_RC_YIELDED, TPM_RC_TESTING, TPM_RC_RETRY
-_PAUSES_SECONDS = (0, 0.02, 0.1, 0.5, 2)
 
 
 class Code(IntEnum):
@@ -131,22 +127,12 @@ class Tpm2:
         """
         body = b"".join(map(u32, [*authorized, *handles]))
         if not authorized:
-            return self._insist(TAG_NO_SESSIONS, code, body + parameters)
+            return insist(self.connection, TAG_NO_SESSIONS, code, body + parameters)
         passwords = EMPTY_PASSWORD * len(authorized)
-        reply = self._insist(
-            TAG_SESSIONS, code, body + u32(len(passwords)) + passwords + parameters
+        reply = insist(
+            self.connection, TAG_SESSIONS, code, body + u32(len(passwords)) + passwords + parameters
         )
         return Reader(reply.take(4 if code in MAKES_HANDLE else 0) + reply.sized(4))
-
-    def _insist(self, tag: int, code: int, body: bytes) -> Reader:
-        for pause in _PAUSES_SECONDS:
-            try:
-                return call(self.connection, tag, code, body)
-            except TpmError as error:
-                if error.rc not in _TRY_AGAIN:
-                    raise
-                time.sleep(pause)
-        return call(self.connection, tag, code, body)
 
     def create_primary(self, template: bytes) -> int:
         """Make a key in the null hierarchy, which needs no secret and ends with the next boot."""

@@ -1,9 +1,15 @@
 """The numbers, buffers and framing that both TPM versions share."""
 
+import time
+
 from swtpm_timing.errors import Error
 from swtpm_timing.tpm.connection import HEADER_SIZE, Connection
 
 DEBUG_PCR = 16
+
+# TPM_RETRY and TPM_DOING_SELFTEST; TPM_RC_YIELDED, TPM_RC_TESTING, TPM_RC_NV_RATE and TPM_RC_RETRY.
+BUSY = (0x800, 0x802, 0x908, 0x90A, 0x920, 0x922)
+_PAUSES_S = (0, 0.02, 0.1, 0.5, 2, 5)
 
 
 class TpmError(Error):
@@ -56,3 +62,15 @@ def call(connection: Connection, tag: int, code: int, body: bytes = b"") -> Read
     if rc := response.number(4):
         raise TpmError(code, rc)
     return response
+
+
+def insist(connection: Connection, tag: int, code: int, body: bytes = b"") -> Reader:
+    """The same, but a TPM that is busy is asked again, for some seconds."""
+    for pause_s in _PAUSES_S:
+        try:
+            return call(connection, tag, code, body)
+        except TpmError as error:
+            if error.rc not in BUSY:
+                raise
+            time.sleep(pause_s)
+    return call(connection, tag, code, body)

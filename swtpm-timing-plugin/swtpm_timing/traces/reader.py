@@ -63,6 +63,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=F
     last: bool = False
     needs: Needs | None = None
     refused: _Word | None = None
+    mean_ms: _Amount | None = None
+    inflated_ms: _Amount = 0.0
 
     @property
     def work(self) -> Work:

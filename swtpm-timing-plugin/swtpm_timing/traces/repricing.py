@@ -24,6 +24,8 @@ def reprice(records: Iterable[Record], profile: Profile, options: Options) -> It
             charged_ms=charge.time_ms,
             basis=charge.basis,
             assumed_ms=charge.assumed_ms,
+            mean_ms=None if charge.mean_ms == charge.time_ms else charge.mean_ms,
+            inflated_ms=charge.inflated_ms,
             changed=None,
             charged_mj=round(charge.energy_mj, 6) if has_energy else None,
         )

@@ -53,7 +53,7 @@ def change(domain: libvirt.virDomain, amend: Callable[[Settings], Settings]) -> 
             compiling.compile_for(running, settings),
             files.settings.read_text("utf-8"),
         )
-        is_too_new = any(one.plugin_revision > found.counters.revision for one in settings.faults)
+        is_too_new = compiler.revision_of(compiled) > found.counters.revision
         if is_too_new or not compiler.same_plugin_reads(in_force, compiled):
             raise Error(
                 f"{domain.name()} started under another release of swtpm-timing, whose plugin"

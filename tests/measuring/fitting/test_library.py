@@ -11,6 +11,7 @@ from fixtures.cli import cli
 from interfaces.printed import assert_fields
 from swtpm_timing import profiles
 from swtpm_timing.measuring import metered_work
+from swtpm_timing.measuring.fitting import refining
 from swtpm_timing.measuring.fitting.library import Library
 from swtpm_timing.measuring.workloads import CATALOGUE, FURTHER, Test
 from swtpm_timing.options import Options
@@ -188,3 +189,40 @@ def test_reproduce_ftpm():
     for prime in found["candidates"]:
         assert prime["median"] == pytest.approx(prime["paper_median"], rel=0.15)
         assert 1500 < prime["worst"] <= 3145
+
+
+def test_no_command_costs_less_than_a_part_of_its_work_unless_both_were_measured(
+    library, shipped, pricers
+):
+    for name, pricer in pricers.items():
+        for pair in refining.ORDERINGS:
+            lesser, greater = (pricer.charge(library.work[test]) for test in pair)
+            if lesser.time_ms > 1.001 * greater.time_ms:
+                work = library.work[pair[1]]
+                source = shipped[name].commands[work.command, work.variant].cost.source
+                assert refining.OUT_OF_ORDER in source or "no slower" in source, (name, pair)
+
+
+def test_a_primary_key_comes_from_no_pool(library, shipped):
+    work = library.work[Test.named("CreatePrimary key=RSA-2048")]
+    mean, worst = (
+        compiler.pricer(shipped["infineon-slb9672"], Options(variance=one)).charge(work)
+        for one in ("mean", "worst")
+    )
+    assert (mean.time_ms >= 5000, worst.time_ms >= 24_229, mean.basis) == (True, True, "assumed")
+
+
+def test_an_assumed_time_of_a_pcs_chip_keeps_to_microsofts_limit(library, pricers):
+    increment = library.work[Test.named("NV_Increment")]
+    charges = {name: pricers[name].charge(increment).time_ms for name in pricers}
+    for chip in library.chips.values():
+        assert charges[chip.name] <= 50.01 or chip.is_slow_run or not chip.is_for_pcs
+    assert charges["infineon-slb9673"] > 50
+
+
+def test_reproduce_field_leaves_each_report_out():
+    result = json.loads(cli("reproduce", "field", "--json").stdout)
+    assert_fields("reproduce field", result | {"reports": {}})
+    (key,) = (row for row in result["rows"] if row["what"] == "RSA-2048 primary key, unit 1")
+    assert key["charged_low_ms"] < key["charged_ms"] < key["shipped_ms"] < key["published_ms"]
+    assert result["scores"]["all"]["rows"] == len(result["rows"]) > 30

@@ -32,7 +32,7 @@ _VAGUE = 0.1
     type=click.Path(path_type=Path, readable=False),
     help="A TPM's device, or swtpm's Unix socket.  [default: /dev/tpmrm0, then /dev/tpm0]",
 )
-@click.option("--tcti", help="Go through tpm2-tss instead: tabrmd, swtpm:port=2321, ...")
+@click.option("--tcti", help="Go through tpm2-tss instead: device:/dev/tpm0, swtpm:port=2321, ...")
 @click.option(
     "--samples",
     type=click.IntRange(1, _MAX_SAMPLES),

@@ -10,9 +10,11 @@ from swtpm_timing import profiles
 from swtpm_timing.errors import InputError
 from swtpm_timing.measuring import metered_work
 from swtpm_timing.measuring.algtest import personas
-from swtpm_timing.measuring.algtest.run import Result, Run
+from swtpm_timing.measuring.algtest.run import ALGTEST, Result, Run
 from swtpm_timing.measuring.calibration.observing import observation
 from swtpm_timing.measuring.fitting import Observation, fit
+from swtpm_timing.measuring.fitting.field import Factors
+from swtpm_timing.measuring.fitting.refining import refined
 from swtpm_timing.measuring.workloads import CATALOGUE, Test, metered
 from swtpm_timing.pricing import Work
 from swtpm_timing.profiles import Cost, Profile, store
@@ -38,9 +40,11 @@ def imported(run: Run, name: str) -> Imported:
     if not works:
         raise InputError("no test in this run is of an algorithm that libtpms has")
     _warn_of_flaws(run)
-    source = f"tpm2-algtest on {chip}"
+    source, is_algtest = f"{run.tool} on {chip}", run.tool == ALGTEST
     observations = [_observation(work, run.results[test], source) for test, work in works.items()]
-    description = f"{chip}: {len(works)} tests imported from tpm2-algtest"
+    if not is_algtest:
+        observations = list(map(_as_wolftpm_timed, works, observations))
+    description = f"{chip}: {len(works)} tests imported from {run.tool}"
     like = None
     if lacking := _lacking(observations):
         like = _nearest(chip.vendor, observations)
@@ -62,7 +66,11 @@ def imported(run: Run, name: str) -> Imported:
     )
     if like:
         profile = replace(profile, costs=_marked_assumed(profile.costs, like))
-    profile = replace(profile, persona=personas.of_run(run, source, is_whole=not lacking))
+    folder = metered_work.FILE.parent
+    has_pooled_keys = not is_algtest and any(one.prime_search for one in observations)
+    profile = refined(profile, metered_work.load(), Factors.read(folder), is_pooled=has_pooled_keys)
+    if is_algtest:
+        profile = replace(profile, persona=personas.of_run(run, source, is_whole=not lacking))
     return Imported(profile, list(works), [test for test in run.results if test not in works])
 
 
@@ -91,8 +99,18 @@ def _observation(work: Work, result: Result, source: str) -> Observation:
     return Observation(work, result.mean_ms, source, result.count)
 
 
+def _as_wolftpm_timed(test: Test, one: Observation) -> Observation:
+    """It loads and flushes each key that it makes, and gives rates for whole messages."""
+    if test.command == "TPM2_Create":
+        others = [Test(name, test.parameters) for name in ("TPM2_Load", "TPM2_FlushContext")]
+        return replace(one, beside=tuple(_works(others).values()))
+    return replace(one, basis="derived") if test.command == "TPM2_SequenceUpdate" else one
+
+
 def _lacking(observations: Sequence[Observation]) -> list[str]:
     commands = {each.work.command for each in observations if not each.prime_search}
+    if "TPM2_SequenceUpdate" in commands:
+        commands.add("TPM2_Hash")
     lacking = [command for command in _ESSENTIAL if command not in commands]
     private = {"rsa_sign_2048", "rsa_decrypt_2048"}
     if not any(private & each.work.ops.keys() for each in observations):
@@ -117,7 +135,8 @@ def _nearest(vendor: str, observations: Sequence[Observation]) -> Profile:
     complete = (
         profile
         for profile in shipped
-        if not profile.parent and {command for command, _ in _measured(profile)} >= {*_ESSENTIAL}
+        if not profile.parent and not profile.inflated_ms
+        if {command for command, _ in _measured(profile)} >= {*_ESSENTIAL}
     )
     return min(complete, key=distance)
 

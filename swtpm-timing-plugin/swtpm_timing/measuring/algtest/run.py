@@ -8,6 +8,7 @@ from swtpm_timing.measuring.workloads import Test
 from swtpm_timing.tpm.identity import Chip
 
 MAX_MS = 3.6e6
+ALGTEST = "tpm2-algtest"
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Run:
     unknown: list[str] = field(default_factory=list)
     properties: dict[str, int] = field(default_factory=dict)
     lists: dict[str, list[str]] = field(default_factory=dict)
+    tool: str = ALGTEST
 
     def add(self, test: Test, result: Result, place: str) -> None:
         if test in self.results or test in self.failed:

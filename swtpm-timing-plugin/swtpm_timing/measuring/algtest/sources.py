@@ -3,9 +3,11 @@
 import zipfile
 from pathlib import Path
 
+from swtpm_timing._support.textfile import read_text
 from swtpm_timing.errors import InputError
-from swtpm_timing.measuring.algtest import details, summaries
+from swtpm_timing.measuring.algtest import details, summaries, wolftpm
 from swtpm_timing.measuring.algtest.run import Run
+from swtpm_timing.tpm import getcap
 
 
 def read(source: Path) -> Run:
@@ -13,6 +15,13 @@ def read(source: Path) -> Run:
         run = _read_folder(source)
     elif source.is_file() and zipfile.is_zipfile(source):
         raise InputError(f"{source}: this is an archive; unzip it and give the folder")
+    elif wolftpm.is_its_output(text := read_text(source)):
+        run = wolftpm.read(source, text)
+    elif "operation" not in text.lower() and getcap.properties(text):
+        raise InputError(
+            f"{source}: this is what tpm2_getcap prints, and holds no times;"
+            f" `swtpm-timing profiles match {source}` finds that chip's profile"
+        )
     else:
         run = summaries.read(source)
     if not run.results:

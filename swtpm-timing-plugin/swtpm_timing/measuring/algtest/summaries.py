@@ -15,7 +15,7 @@ from swtpm_timing._support.textfile import read_text
 from swtpm_timing.errors import InputError
 from swtpm_timing.measuring.algtest import cells, names
 from swtpm_timing.measuring.algtest.run import MAX_MS, Result, Run
-from swtpm_timing.tpm.identity import Chip
+from swtpm_timing.tpm.identity import Chip, model_of
 
 _STATS, _INFO = "operation stats (ms/op)", "operation info"
 _TIMES = ("min op", "avg op", "max op")
@@ -61,7 +61,8 @@ def read(path: Path) -> Run:
     for group in groups:
         _add(run, group)
     texts = (header.values.get(label, "") for label in _HEADER)
-    run.chip = Chip("2.0", *(printable(text).strip() for text in texts))
+    manufacturer, model, firmware = (printable(text).strip() for text in texts)
+    run.chip = Chip("2.0", manufacturer, model_of(model), firmware)
     return run
 
 
@@ -163,6 +164,8 @@ def _add(run: Run, group: _Group) -> None:
     result = _result(group)
     if test := names.identified(group.command, words, size):
         run.add(test, result, group.place)
+    elif group.command.upper() == "ECDH":
+        pass  # Version 2.4 lists the times of ECDH_ZGen and ECDH_KeyGen a second time, as these.
     else:
         run.unknown.append(" ".join([f"TPM2_{group.command}", *words]))
 

@@ -22,6 +22,8 @@ _PROPERTY_PERMANENT, _OWNER_HAS_PASSWORD = 0x200, 1
 _CAPABILITY_PROPERTY, _PROPERTY_OWNER = 0x05, 0x111
 _CAPABILITY_LOCKOUT, _TAG_LOCKOUT_COUNTS, _ENTITY_KEY = 0x19, 0x37, 1
 _SWITCHED_OFF = (0x06, 0x07)  # TPM_DEACTIVATED, TPM_DISABLED
+# A TPM numbers its objects from 0x80000000 up, and Linux from 0x80ffffff down.
+_ABRMDS_HANDLES = range(0x800000FF, 0x80FF0000)
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,11 @@ def to_tpm2(connection: Connection, *, nv: bool) -> Iterator[Access]:
     recorder = Recorder(unswapped)
     try:
         with Workbench.on(Tpm2(recorder)) as bench:
+            if bench.parent in _ABRMDS_HANDLES:
+                raise Error(
+                    "this TPM is behind tpm2-abrmd, whose swaps would count as the chip's time;"
+                    " leave out --tcti, to use /dev/tpmrm0"
+                )
             unswapped.detect()
             tidy = partial(guard.remove_leftovers, keep=[bench.parent])
             yield Access(partial(prepared, bench), recorder, tidy, unswapped)

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from swtpm_timing.errors import Error
 from swtpm_timing.tpm import tpm2, tpm12
-from swtpm_timing.tpm.connection import HEADER_SIZE, Connection, Relay, code_of
+from swtpm_timing.tpm.connection import HEADER_SIZE, Connection, Relay, TimedOutError, code_of
 from swtpm_timing.tpm.tpm2 import NULL_HIERARCHY, OWNER, Code
 from swtpm_timing.tpm.tpm2_templates import NO_DA
 from swtpm_timing.tpm.tpm12 import RESOURCE_KEY, RESOURCE_SESSION, Ordinal
@@ -28,9 +28,16 @@ class Guard(Relay):
             raise UnsafeCommandError(
                 f"command {code:#x} was not sent, since it could change or lock the TPM"
             )
-        response = super()._exchange(request)
+        try:
+            response = super()._exchange(request)
+        except TimedOutError:
+            self._note_time_out(code, request)
+            raise
         self._note(code, request, response)
         return response
+
+    def _note_time_out(self, code: int, request: bytes) -> None:
+        """Find out what a command left behind, though its response was lost."""
 
     @abstractmethod
     def _allows(self, code: int, body: Reader, request: bytes) -> bool: ...
@@ -64,6 +71,7 @@ _ONE_OWN_HANDLE = _codes(
 )
 _TWO_OWN_HANDLES = _codes("Certify PolicySecret NV_Write NV_Read NV_Increment")
 _CREATES = _codes("Create CreateLoaded CreatePrimary")
+_FIRST_OBJECT, _FIRST_SESSION = 0x80000000, 0x02000000
 _NV_NO_DA = 0x02000000
 
 
@@ -75,6 +83,17 @@ class Guard20(Guard):
         self.nv = nv
         self.handles: set[int] = set()
         self.indices: set[int] = set()
+        self._others = self._loaded()
+
+    def _loaded(self) -> set[int]:
+        tpm = tpm2.Tpm2(self.inner)
+        return {*tpm.handles(_FIRST_OBJECT), *tpm.handles(_FIRST_SESSION)}
+
+    def _note_time_out(self, code: int, request: bytes) -> None:
+        self.handles = self._loaded() - self._others
+        if code == Code.NV_DefineSpace:
+            self.indices.add(_public_area(Reader(request[HEADER_SIZE:])).number(4))
+        self.indices = {one for one in self.indices if one in tpm2.Tpm2(self.inner).handles(one, 1)}
 
     def _allows(self, code: int, body: Reader, request: bytes) -> bool:
         first, second = _handle(request), _handle(request, 1)

@@ -1,5 +1,6 @@
 """Runs the tests on a TPM and takes their times."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Mapping
@@ -14,13 +15,14 @@ from swtpm_timing.measuring.workloads import Test
 from swtpm_timing.pricing import Work
 from swtpm_timing.profiles.persona import Persona
 from swtpm_timing.tpm import capabilities
-from swtpm_timing.tpm.connection import Connection
+from swtpm_timing.tpm.connection import Connection, TimedOutError
 from swtpm_timing.tpm.identity import Chip
 from swtpm_timing.tpm.tpm2 import Code, Tpm2
 from swtpm_timing.tpm.wire import TpmError
 
 _FAILURE_MODE = (0x1C, 0x101)  # TPM_FAILEDSELFTEST, TPM_RC_FAILURE
 _STRAY_SHARE = 0.05
+_RETRY_PAUSE_MS = 20  # Linux sleeps so long before it sends a command again
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,9 @@ def measure(
                     raise
                 found.skipped[test] = f"the TPM answered {error.rc:#x}"
                 tpm.tidy()
+            except TimedOutError as error:
+                found.skipped[test] = str(error)
+                tpm.tidy()
             else:
                 estimated = found.resource_manager and test.code in CHANGES_HANDLES
                 found.taken[test] = Measurement(work, samples_ms, estimated)
@@ -106,7 +111,19 @@ def _samples(
             if not timed or bool(timed.rc) != bool(work.rc) or timed.rc in WRONG_SECRET:
                 raise TpmError(test.code, [*tpm.recorder.latest.values()][-1].rc)
             samples_ms.append(timed.time_ms)
-    return samples_ms if makes_rsa_key(test) else without_outliers(samples_ms)
+    return samples_ms if makes_rsa_key(test) else without_outliers(without_retries(samples_ms))
+
+
+def without_retries(samples_ms: list[float]) -> list[float]:
+    """Drop the samples in which Linux sent the command twice, unseen: a gap sets them apart."""
+    ordered = sorted(samples_ms)
+    for usual_ms, next_ms in itertools.pairwise(ordered):
+        gap_ms = next_ms - usual_ms
+        if gap_ms > _RETRY_PAUSE_MS * 0.9 and gap_ms > 3 * (usual_ms - ordered[0]):
+            kept = [sample for sample in samples_ms if sample <= usual_ms]
+            if len(kept) >= max(2, len(samples_ms) / 3):
+                return kept
+    return samples_ms
 
 
 def without_outliers(samples_ms: list[float]) -> list[float]:

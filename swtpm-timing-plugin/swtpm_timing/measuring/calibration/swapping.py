@@ -1,6 +1,6 @@
 """Takes a resource manager's own commands out of the times.
 
-Behind /dev/tpmrm0 or tpm2-abrmd, every key and session is loaded before each command and saved
+Behind /dev/tpmrm0, every key and session is loaded before each command and saved
 after it. That can take longer than the command, and a guest's kernel will do it all again, so it
 must not be in the profile. A trivial command, sent just before and after, shows how long it takes.
 """

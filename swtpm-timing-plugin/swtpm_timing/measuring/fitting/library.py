@@ -6,12 +6,16 @@ import tomllib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from math import inf
 from pathlib import Path
 
 from swtpm_timing.measuring import metered_work, personas
 from swtpm_timing.measuring.fitting import capabilities
+from swtpm_timing.measuring.fitting.field import Factors, Field
 from swtpm_timing.measuring.fitting.fitter import fit
 from swtpm_timing.measuring.fitting.observations import Observation, combined
+from swtpm_timing.measuring.fitting.refining import refined
 from swtpm_timing.measuring.fitting.rounding import rounded
 from swtpm_timing.measuring.workloads import CATALOGUE, Test, metered
 from swtpm_timing.pricing import Work
@@ -62,11 +66,24 @@ class Chip:
     aliases: Sequence[str] = ()
     sibling: str | None = None
     pooled_keys_ms: Sequence[float] = ()
+    is_slow_run: bool = False
+    is_for_pcs: bool = True
     reports: Sequence[capabilities.Report] = ()
 
     @property
     def run_count(self) -> int:
         return len({row.run for row in self.rows})
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether its only RSA keys are the few that wolfTPM made, perhaps from a pool."""
+        return self.source == "wolftpm" and self.kind == "discrete"
+
+    @property
+    def random_ms(self) -> float:
+        return min(
+            (r.mean_ms for r in self.rows if r.test.command == "TPM2_GetRandom"), default=inf
+        )
 
     def shipped(self) -> Profile:
         """Return the profile as installed, even if an administrator's has taken its name."""
@@ -79,10 +96,12 @@ class Library:
 
     chips: Mapping[str, Chip]
     work: Mapping[Test, Work]
+    field: Field
 
     @classmethod
     def shipped(cls) -> "Library":
-        return cls(_chips(metered_work.FILE.parent), metered_work.load())
+        folder = metered_work.FILE.parent
+        return cls(_chips(folder), metered_work.load(), Field.read(folder))
 
     @classmethod
     def freshly_metered(cls, folder: Path) -> "Library":
@@ -90,7 +109,7 @@ class Library:
         chips = _chips(folder)
         rows = [row for chip in chips.values() for row in chip.rows]
         tests = {test for row in rows for test in (row.test, *row.beside)}
-        return cls(chips, metered(sorted(tests.union(CATALOGUE))))
+        return cls(chips, metered(sorted(tests.union(CATALOGUE))), Field.read(folder))
 
     def observations(self, chip: Chip, rows: Iterable[Row]) -> dict[Test, Observation]:
         """Return one observation for each test in `rows` that libtpms can do."""
@@ -111,7 +130,20 @@ class Library:
                 )
         return {test: combined(observations) for test, observations in runs.items()}
 
+    @cached_property
+    def factors(self) -> Factors:
+        fitted = cache(lambda name: self.fitted(self.chips[name]))
+        pooled = [name for name, chip in self.chips.items() if chip.is_pooled]
+        return self.field.factors(fitted, pooled, self.work)
+
     def profile(self, chip: Chip) -> Profile:
+        profile = self.fitted(chip)
+        return refined(
+            profile, self.work, self.factors, is_pooled=chip.is_pooled, is_for_pcs=chip.is_for_pcs
+        )
+
+    def fitted(self, chip: Chip) -> Profile:
+        """Return what the chip's own times give."""
         observations = self.observations(chip, chip.rows)
         if chip.sibling:
             sibling = self.chips[chip.sibling]
@@ -126,6 +158,11 @@ class Library:
             firmware=chip.firmware,
             description=chip.description or _description(chip),
         )
+        if chip.is_slow_run:
+            usual = [one for one in self.chips.values() if not one.is_slow_run]
+            alike = [one for one in usual if one.vendor == chip.vendor] or usual
+            inflated_ms = chip.random_ms - min(one.random_ms for one in alike)
+            profile = replace(profile, inflated_ms=rounded(inflated_ms, 3))
         if chip.reports:
             persona = personas.agreed([report.persona(chip.credit) for report in chip.reports])
             profile = replace(profile, persona=persona)
@@ -179,6 +216,7 @@ def _description(chip: Chip) -> str:
         f"{chip.vendor} {chip.model}, firmware {chip.firmware}: {tests} tests,"
         f" {'one run' if chip.run_count == 1 else f'{chip.run_count} runs'}"
         + (f"; the rest from {chip.sibling}" if chip.sibling else "")
+        + ("; every time may be inflated, since TPM2_GetRandom was slow" * chip.is_slow_run)
     )
 
 

@@ -25,6 +25,11 @@ class Test:
     command: str
     parameters: str = ""
 
+    @classmethod
+    def named(cls, text: str) -> "Test":
+        """Read a TPM 2.0 test as `str` gives it, without the command's prefix."""
+        return cls(*f"TPM2_{text}".split())
+
     def __str__(self) -> str:
         return f"{self.command} {self.parameters}".strip()
 

@@ -11,6 +11,7 @@ from swtpm_timing.measuring.fitting.library import Chip, Library, Row
 from swtpm_timing.options import Options
 from swtpm_timing.plugin import compiler
 from swtpm_timing.profiles import Profile
+from swtpm_timing.traces import ranges
 
 MEDIAN_TARGET_PERCENT = 1.5
 P90_TARGET_PERCENT = 6.0
@@ -27,6 +28,7 @@ class Prediction:
     basis: str
     real_ms: float
     charged_ms: float
+    kind: str
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,9 @@ def tpmscan_chips(library: Library, names: Sequence[str] = ()) -> list[Chip]:
     for name in names:
         if not any(name in (chip.name, *chip.aliases) for chip in chips):
             raise InputError(f"{name!r} is no profile made from TPMScan's figures")
-    return [chip for chip in chips if not names or {chip.name, *chip.aliases} & set(names)]
+    if not names:  # How well inflated times are predicted says nothing of a chip.
+        return [chip for chip in chips if not chip.is_slow_run]
+    return [chip for chip in chips if {chip.name, *chip.aliases} & set(names)]
 
 
 def calibration(library: Library, chip: Chip) -> Iterator[Prediction]:
@@ -84,7 +88,7 @@ def _without_each(
         if kept := [row for row in chip.rows if part_of(row) != part]:
             tests = {row.test for row in kept}
             left_out = [row for row in chip.rows if part_of(row) == part and row.test in tests]
-            yield from _predictions(library, library.profile(replace(chip, rows=kept)), left_out)
+            yield from _predictions(library, library.fitted(replace(chip, rows=kept)), left_out)
 
 
 def without_each_command(library: Library, chip: Chip) -> Iterator[Prediction]:
@@ -105,6 +109,7 @@ def _predictions(library: Library, profile: Profile, rows: Iterable[Row]) -> Ite
     for row in rows:
         if row.test in library.work:
             charge = pricer.charge(library.work[row.test])
+            kind = ranges.kind_of(row.test.command, library.work[row.test].ops)
             yield Prediction(
-                profile.name, row.test.command, charge.basis, row.mean_ms, charge.time_ms
+                profile.name, row.test.command, charge.basis, row.mean_ms, charge.time_ms, kind
             )

@@ -7,13 +7,15 @@ from swtpm_timing import profiles
 from swtpm_timing.options import Options
 from swtpm_timing.plugin import compiler
 from swtpm_timing.plugin.settings import Settings
-from swtpm_timing.pricing import Pricer, Work
+from swtpm_timing.pricing import Charge, Pricer, Work
 from swtpm_timing.profiles import Profile
+from swtpm_timing.traces import ranges
 
 CAVEAT = (
     "The ranking prices one run's commands on each chip, at the chip's mean times. It misses what"
     " the software would do differently there: time-outs, retries, races, and work that overlaps"
-    " the TPM's. Run a chip in delay mode to see those."
+    " the TPM's. Run a chip in delay mode to see those. Chips whose ranges overlap cannot be"
+    " told apart."
 )
 
 _NO_CHIP = "instant"
@@ -29,6 +31,8 @@ class Rank:
     assumed_ms: float
     energy_mj: float | None
     worst_by_command_ms: dict[str, float] = field(default_factory=dict)  # of a single call
+    charged_low_ms: float = 0.0
+    charged_high_ms: float = 0.0
 
 
 class Chip:
@@ -47,13 +51,15 @@ class Chip:
 
     def rank(self, works: Iterable[tuple[Work, int]]) -> Rank:
         at_mean, at_worst = Pricer(self._mean), Pricer(self._worst)
-        mean_ms = worst_ms = assumed_ms = energy_mj = 0.0
+        mean_ms = worst_ms = assumed_ms = energy_mj = low_ms = high_ms = 0.0
         tails: dict[str, float] = {}
         for work, count in works:
             mean, worst = at_mean.charge(work), at_worst.charge(work)
             mean_ms += mean.time_ms * count
             assumed_ms += mean.assumed_ms * count
             energy_mj += mean.energy_mj * count
+            low, high = range_of(work, mean)
+            low_ms, high_ms = low_ms + low * count, high_ms + high * count
             worst_ms += worst.time_ms * count
             tails[work.command] = max(tails.get(work.command, 0.0), worst.time_ms)
         return Rank(
@@ -63,7 +69,16 @@ class Chip:
             round(assumed_ms, 6),
             round(energy_mj, 6) if self.profile.has_energy else None,
             tails,
+            round(low_ms, 6),
+            round(high_ms, 6),
         )
+
+
+def range_of(work: Work, charge: Charge) -> tuple[float, float]:
+    widths = ranges.shipped()[ranges.kind_of(work.command, work.ops)]
+    return ranges.around(
+        widths, charge.basis, charge.time_ms, charge.assumed_ms, charge.mean_ms, charge.inflated_ms
+    )
 
 
 def chips(tpm_versions: set[str], scale: float, own: Iterable[Profile] = ()) -> dict[str, Chip]:

@@ -16,6 +16,7 @@ from swtpm_timing.studies.reports.series import Series
 from swtpm_timing.studies.reports.timeline import Timeline
 from swtpm_timing.studies.reports.units import listing
 from swtpm_timing.studies.results import Cell, Finished, Results, Workload
+from swtpm_timing.traces import add_up
 
 FORMAT = 1
 
@@ -141,6 +142,7 @@ def _notes(results: Results, chips: dict[str, Chip]) -> Iterator[str]:
     if any(run.result.accelerator == "kvm" for run in runs):
         yield "The guest ran on the host's CPU (KVM)."
     yield from _notes_on_options(runs)
+    yield from _next_measurement(runs)
     if len(hosts := sorted({run.outcome.host for run in runs})) > 1:
         yield (
             f"The cells ran on {listing(hosts)}. Charged times compare across hosts; elapsed times"
@@ -154,6 +156,24 @@ def _notes(results: Results, chips: dict[str, Chip]) -> Iterator[str]:
     for name, chip in chips.items():
         if name in digests and digests[name] != profiles.digest(chip.profile):
             yield f"{name} has changed since the run. The ranking and findings use it as it is now."
+
+
+def _next_measurement(runs: list[Finished]) -> Iterator[str]:
+    """Name the one unmeasured command of one chip that makes up most of that chip's range."""
+    timed = [run for run in runs if run.cell.profile]
+    candidates = []
+    for name in dict.fromkeys(run.cell.profile for run in timed):
+        total = add_up(run.tpm for run in timed if run.cell.profile == name)
+        for row in total.commands:
+            if row.basis != "measured" and (width_ms := row.charged_high_ms - row.charged_low_ms):
+                share = width_ms / (total.charged_high_ms - total.charged_low_ms)
+                candidates.append((width_ms, share, row.command, name))
+    if candidates:
+        _, share, command, name = max(candidates)
+        yield (
+            f"To narrow the range most, measure {command} on {name}: it makes up {share:.0%} of"
+            " that chip's range. `swtpm-timing calibrate` measures a real chip."
+        )
 
 
 def _notes_on_options(runs: list[Finished]) -> Iterator[str]:

@@ -39,6 +39,8 @@ class CommandRow:
     max_ms: float
     charged_mj: float | None
     basis: str
+    charged_low_ms: float
+    charged_high_ms: float
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ class Tpm:
     other_ms: float
     late: int
     commands: list[CommandRow]
+    charged_low_ms: float
+    charged_high_ms: float
 
 
 @dataclass(frozen=True)
@@ -126,10 +130,13 @@ def _tpm(runs: Sequence[Finished]) -> Tpm:
         basis_ms={basis: each(ms) for basis, ms in total.basis_ms.items()},
         other_ms=each(sum(phase.other_ms or 0.0 for run in runs for phase in _trusted(run))),
         late=total.late,
+        charged_low_ms=each(total.charged_low_ms),
+        charged_high_ms=each(total.charged_high_ms),
         commands=[
             CommandRow(
                 *(row.command, each(row.count), each(row.charged_ms), row.max_ms),
                 *(row.charged_mj and each(row.charged_mj), row.basis),
+                *(each(row.charged_low_ms), each(row.charged_high_ms)),
             )
             for row in total.commands
         ],

@@ -5,14 +5,17 @@ from dataclasses import dataclass
 
 from swtpm_timing.pricing import BASES
 from swtpm_timing.studies.checks import Check
+from swtpm_timing.studies.reports.ranking import Rank
 from swtpm_timing.studies.reports.report import Report, Section
 from swtpm_timing.studies.reports.series import CONFIDENCE, Estimate, Series, Tpm
 from swtpm_timing.studies.results import STOCK
+from swtpm_timing.traces import ranges
 
 LEGEND = (
     "Figures are means for one run of the trusted phases, and ± gives a"
     f" {CONFIDENCE:.0%} confidence interval over the repeats. Charged is the chip's time, which"
-    " does not depend on the host. Guest is the time spent outside the TPM. Overhead is the time"
+    " does not depend on the host. The real chip's mean time should lie in its range 9 times in 10."
+    " Guest is the time spent outside the TPM. Overhead is the time"
     " elapsed beyond stock swtpm's."
 )
 
@@ -51,7 +54,7 @@ def _share(part: float, whole: float) -> str:
 def overview(section: Section) -> Table:
     energy = any(row.tpm and row.tpm.charged_mj is not None for row in section.series)
     headers = ["profile", "runs", "commands", "charged ms", *(["mJ"] if energy else [])]
-    headers += ["guest ms", "elapsed ms", "overhead ms", *BASES]
+    headers += ["real chip ms", "guest ms", "elapsed ms", "overhead ms", *BASES]
     rows = []
     for row in section.series:
         tpm = row.tpm
@@ -60,6 +63,7 @@ def overview(section: Section) -> Table:
                 *(row.profile or STOCK, str(row.repeats), _count(tpm.count if tpm else None)),
                 _estimate(tpm.charged_ms if tpm else None),
                 *([_ms(tpm.charged_mj if tpm else None)] if energy else []),
+                ranges.shown(tpm.charged_low_ms, tpm.charged_high_ms) if tpm else "-",
                 f"{tpm.other_ms:,.0f}" if tpm else "-",
                 *(_estimate(row.elapsed_ms), _estimate(row.overhead_ms)),
                 *(_share(tpm.basis_ms[one], tpm.charged_ms.mean) if tpm else "-" for one in BASES),
@@ -85,12 +89,22 @@ def phases(series: Series) -> Table:
 def commands(tpm: Tpm) -> Table:
     energy = tpm.charged_mj is not None
     return Table(
-        ("command", "basis", "calls", "charged ms", "share", "longest ms", *["mJ"] * energy),
+        (
+            "command",
+            "basis",
+            "calls",
+            "charged ms",
+            "share",
+            "longest ms",
+            *["mJ"] * energy,
+            "real chip ms",
+        ),
         [
             [
                 *(row.command, row.basis, _count(row.count), _ms(row.charged_ms)),
                 *(_share(row.charged_ms, tpm.charged_ms.mean), _ms(row.max_ms)),
                 *[_ms(row.charged_mj)] * energy,
+                ranges.shown(row.charged_low_ms, row.charged_high_ms),
             ]
             for row in tpm.commands
         ],
@@ -114,16 +128,37 @@ def metrics(section: Section) -> Table:
 def ranking(section: Section) -> Table:
     energy = any(rank.energy_mj is not None for rank in section.ranking)
     return Table(
-        ("rank", "profile", "mean ms", "worst ms", "assumed", *["mJ"] * energy),
+        (
+            "rank",
+            "profile",
+            "mean ms",
+            "worst ms",
+            "assumed",
+            *["mJ"] * energy,
+            "real chip ms",
+            "not told from",
+        ),
         [
             [
                 *(str(number), rank.profile, _ms(rank.mean_ms), _ms(rank.worst_ms)),
                 *(_share(rank.assumed_ms, rank.mean_ms), *[_ms(rank.energy_mj)] * energy),
+                *(ranges.shown(rank.charged_low_ms, rank.charged_high_ms), _ties(rank, section)),
             ]
             for number, rank in enumerate(section.ranking, 1)
         ],
         labels=2,
     )
+
+
+def _ties(rank: Rank, section: Section) -> str:
+    """Return the first and the last of the ranks whose ranges overlap this one's."""
+    alike = [
+        number
+        for number, other in enumerate(section.ranking, 1)
+        if other.charged_low_ms <= rank.charged_high_ms
+        and rank.charged_low_ms <= other.charged_high_ms
+    ]
+    return f"ranks {alike[0]} to {alike[-1]}" if alike[1:] else "-"
 
 
 def verdicts(checks: Sequence[Check]) -> Table:

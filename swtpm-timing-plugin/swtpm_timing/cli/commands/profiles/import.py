@@ -13,10 +13,11 @@ from swtpm_timing.profiles import output_file, toml_writer
 @click.argument("source", type=click.Path(path_type=Path))
 @profile_output
 def command(source: Path, output: Path, force: bool) -> None:
-    """Make a profile from the results of tpm2-algtest.
+    """Make a profile from the results of tpm2-algtest, or of wolfTPM's benchmark.
 
     SOURCE is a run's folder, its detail folder, its performance.yaml, or the CSV in the
-    performance folder of an older run. Only detail/ says how the times vary.
+    performance folder of an older run. Only detail/ says how the times vary. It may also be a file
+    of what wolfTPM's examples/bench printed.
     """
     run = algtest.read(source)
     if output.exists() and output.samefile(source):

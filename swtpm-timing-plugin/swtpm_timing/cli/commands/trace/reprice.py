@@ -13,6 +13,7 @@ from swtpm_timing.errors import InputError
 from swtpm_timing.options import PRICING_OPTIONS
 from swtpm_timing.pricing import BASES
 from swtpm_timing.profiles import Profile
+from swtpm_timing.traces import ranges
 from swtpm_timing.traces.export import write_trace
 from swtpm_timing.traces.repricing import repriced_header
 from swtpm_timing.traces.settings import require_alike
@@ -69,13 +70,23 @@ def command(
         )
         return
     print_table(
-        ["profile", "commands", "charged ms", "mJ", *(f"% {basis}" for basis in BASES)],
+        [
+            "profile",
+            "commands",
+            "charged ms",
+            "mJ",
+            *(f"% {basis}" for basis in BASES),
+            "real chip ms",
+        ],
         [
             [chip.name, summary.count, summary.charged_ms, summary.charged_mj]
             + [100 * ms / (summary.charged_ms or 1) for ms in summary.basis_ms.values()]
+            + [ranges.shown(summary.charged_low_ms, summary.charged_high_ms)]
             for chip, summary in summaries
         ],
     )
+    if summaries[1:]:
+        click.echo("\nChips whose ranges overlap cannot be told apart for this run.")
 
 
 def _targets(found: Sequence[traces.Trace], output: Path) -> list[tuple[traces.Trace, Path]]:
