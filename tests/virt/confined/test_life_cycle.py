@@ -134,9 +134,9 @@ def test_an_install_that_is_denied_names_the_denial_and_leaves_nothing(host):
     before = host.run(LISTING)
     message = host.refusal("swtpm-timing libvirt install")
     host.run(RESTORE_THE_RULES)
-    assert re.search("(AppArmor's profile \\S+|SELinux) denied .*exec.* of .*swtpm", message), (
-        message
-    )
+    assert re.search(
+        "(AppArmor's profile \\S+|SELinux) denied .*(exec|getattr).* of .*swtpm", message
+    ), message
     assert "The host is as it was" in message
     assert set(host.run(LISTING).splitlines()) ^ set(before.splitlines()) == set()
     host.assert_starts("plain", timed=False)
@@ -159,7 +159,7 @@ def test_a_timed_vm_is_traced_changed_saved_and_restored(host):
     host.run("virsh resume myvm")
     # The firmware's second command now stalls, and only the save watcher can end that.
     host.wait_for("grep -q TPM2_Startup /var/log/swtpm-timing/*.jsonl")
-    host.run("virsh suspend myvm; virsh managedsave myvm; virsh start --paused myvm")
+    host.run("virsh suspend myvm; virsh managedsave myvm && virsh start --paused myvm")
     assert '"interrupted":"save"' in host.run("cat /var/log/swtpm-timing/*.previous.jsonl")
     host.run("systemctl restart libvirtd")
     assert host.status("myvm")["counters"]["profile"] == "nuvoton-npct75x"

@@ -5,6 +5,7 @@ import fcntl
 import os
 import shlex
 import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from swtpm_timing._support.messages import Progress
 from swtpm_timing.errors import Error
 from swtpm_timing.virt import connection, layout, selinux
 from swtpm_timing.virt.domain import namespaces
-from swtpm_timing.virt.host import apparmor, installation, noticing, probe
+from swtpm_timing.virt.host import apparmor, denials, installation, noticing, probe
 
 _URI = "qemu:///system"
 _ROOT = Path("/")
@@ -148,10 +149,13 @@ def _prove(test_vm: probe.Probe) -> None:
 
 
 def _prove_after_noticing(test_vm: probe.Probe, progress: Progress) -> None:
+    began = time.time()
     try:
         with noticing.looking_again():
             _prove(test_vm)
     except probe.IgnoredError as ignored:
+        if denied := [one for one in denials.since(began) if str(layout.HOOK) in one]:
+            raise Error("\n".join([str(ignored), *denied])) from None
         advice = (
             f"see that it may read {layout.HOOK}, and that {layout.WRAPPER.parent} comes before the"
             " stock swtpm on its PATH"
@@ -167,7 +171,8 @@ def _prove_after_noticing(test_vm: probe.Probe, progress: Progress) -> None:
         try:
             _prove(test_vm)
         except probe.IgnoredError as still:
-            raise Error(f"{still} even after a restart: {advice}") from None
+            lines = [f"{still} even after a restart: {advice}", *denials.since(began)]
+            raise Error("\n".join(lines)) from None
 
 
 def _libvirtd_answers() -> bool:

@@ -81,13 +81,17 @@ def installed(root: Path, python: Path | None = None) -> State:
 def removed(root: Path, *, keep_hook: bool = False) -> State:
     """Return the state of `root` with nothing of ours in it."""
     now, created = present(root), _created(root)
+    kept = [layout.HOOK] if keep_hook else []
+    if keep_hook and root == _ROOT and selinux.is_enabled():
+        # Without our module, libvirtd may not run the hook, and then starts no VM at all.
+        kept += [layout.SELINUX_MODULE, _RECORD]
     files = {}
     for path, file in now.files.items():
         if path in apparmor.SHARED_FILES:
             theirs = apparmor.without_our_rules(file.content)
             if theirs or path not in created:
                 files[path] = File(theirs, file.mode)
-        elif _is_foreign(root, path) or (keep_hook and path == layout.HOOK):
+        elif _is_foreign(root, path) or path in kept:
             files[path] = file
     return State(files, now.folders - created - {layout.RUN, layout.TRACES})
 
