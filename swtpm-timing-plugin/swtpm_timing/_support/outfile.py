@@ -1,6 +1,8 @@
 """Writes users' files so that a failure half-way loses nothing."""
 
 import csv
+import io
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -39,9 +41,13 @@ def write(path: Path, content: bytes, mode: int) -> None:
 
 def write_csv(file: TextIO, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Write CSV in which no spreadsheet takes a text for a formula."""
-    writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(map(_as_text, headers))
-    writer.writerows(map(_as_text, row) for row in rows)
+    # The csv module quotes only the line ends that it writes itself, and a bare CR ends a row too.
+    line = io.StringIO()
+    writer = csv.writer(line, lineterminator="\r\n")
+    for row in itertools.chain([headers], rows):
+        writer.writerow(map(_as_text, row))
+        file.write(line.getvalue()[:-2] + "\n")
+        line.truncate(line.seek(0))
 
 
 def _as_text(cell: object) -> object:

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 import click
 from tabulate import tabulate
 
+from swtpm_timing._support.messages import printable
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, not a table.")
 
 
@@ -49,4 +51,4 @@ def warn(message: str) -> None:
 def _text(cell: object, decimals: int) -> str:
     if cell is None:
         return "-"
-    return f"{cell:z.{decimals}f}" if isinstance(cell, float) else str(cell)
+    return f"{cell:z.{decimals}f}" if isinstance(cell, float) else printable(str(cell))

@@ -6,6 +6,7 @@ from dataclasses import asdict
 import click
 
 from swtpm_timing import traces
+from swtpm_timing._support.messages import printable
 from swtpm_timing.cli.output import print_table
 from swtpm_timing.traces import ranges
 
@@ -16,7 +17,9 @@ def print_summary(all_traces: Sequence[traces.Trace], summary: traces.Summary) -
     options += ["persona"] * ("persona" in first.header)
     versions = " and ".join(sorted({trace.header["tpm_version"] for trace in all_traces}))
     several = f", {len(all_traces)} TPMs" if all_traces[1:] else ""
-    click.echo(f"{first.header['profile']} (TPM {versions}; {', '.join(options)}){several}\n")
+    click.echo(
+        f"{printable(first.header['profile'])} (TPM {versions}; {', '.join(options)}){several}\n"
+    )
     columns = {
         "command": "command",
         "count": "count",

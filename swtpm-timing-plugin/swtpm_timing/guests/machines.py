@@ -19,6 +19,7 @@ from swtpm_timing.guests.guest import TIMEOUT_S, Guest
 from swtpm_timing.guests.network import Link
 from swtpm_timing.guests.virsh import virsh
 from swtpm_timing.options import Options
+from swtpm_timing.plugin.counters import read as read_counters
 from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.profiles import Profile, store, temporary
 from swtpm_timing.profiles.digests import persona_digest
@@ -26,6 +27,7 @@ from swtpm_timing.virt import status
 from swtpm_timing.virt.connection import connect
 from swtpm_timing.virt.domain import metadata
 from swtpm_timing.virt.lab import Lab
+from swtpm_timing.virt.layout import VmFiles
 
 _MEMORY = "memory.save"
 _EK_ISSUERS = ("issuercert.pem", "swtpm-localca-rootca-cert.pem")
@@ -132,7 +134,11 @@ def restored(
                     # The guest's clock stood still, and certificates are checked against it.
                     wake = [f"date --set=@{time.time():.0f}", *link.guest_commands()]
                     guest.ssh.run(" && ".join(wake), b"", TIMEOUT_S)
+            counters = guest.trace and VmFiles.system(xml.findtext("uuid", ""), lab.root).status
             yield guest
+            if counters and (found := read_counters(counters)) and found.trace_ended:
+                cause = "raise trace_mib" if found.trace_ended == "limit" else "a write failed"
+                raise Error(f"the trace of {state.hardware.name} ended before the run did: {cause}")
 
 
 @contextmanager

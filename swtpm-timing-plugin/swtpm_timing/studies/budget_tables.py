@@ -22,6 +22,7 @@ def read(where: Table, planned: Sequence[tuple[Cell, Plan]]) -> Budget:
         phase=where.optional_text("phase"),
         max_charged_ms=where.optional_number("max_charged_ms"),
         max_count=where.count("max_count") if "max_count" in where else None,
+        may_be_missing=where.flag("may_be_missing", default=False),
     )
     if budget.max_charged_ms is None and budget.max_count is None:
         raise where.error("max_charged_ms", "missing; a budget needs this, max_count or both")

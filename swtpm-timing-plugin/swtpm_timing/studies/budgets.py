@@ -13,19 +13,29 @@ def check(results: Results) -> list[Check]:
     series = results.series()
     for budget in results.manifest.budgets:
         covered = {key: runs for key, runs in series.items() if budget.covers(runs[0].cell)}
-        phases = {key: _phases(runs) for key, runs in covered.items()}
-        fitting = [key for key in covered if budget.phase in (None, *phases[key])]
-        for workload, profile in fitting:
-            checks += _checks(budget, f"{workload} on {profile}", covered[workload, profile])
-        if budget.phase and covered and not fitting:
-            hint = suggestion(budget.phase, set().union(*phases.values()))
-            cause = f"no run has a phase {budget.phase!r}{hint}"
-            checks.append(Check(results.manifest.name, _title(budget, "phase"), "failed", cause))
+        if not covered and not results.unfinished:
+            cause = "no cell of the results is one that it covers"
+            checks.append(Check(results.manifest.name, _title(budget, "cells"), "failed", cause))
+        if (
+            budget.phase
+            and covered
+            and not any(_spent(budget, r) for rs in covered.values() for r in rs)
+        ):
+            known = {
+                phase.name for runs in covered.values() for r in runs for phase in r.result.phases
+            }
+            cause = f"no run has a phase {budget.phase!r}{suggestion(budget.phase, known)}"
+            checks.append(_missing(budget, results.manifest.name, "phase", cause))
+            continue
+        for (workload, profile), runs in covered.items():
+            checks += _checks(budget, f"{workload} on {profile}", runs)
     return checks
 
 
-def _phases(runs: list[Finished]) -> set[str]:
-    return {phase.name for run in runs for phase in run.result.phases}
+def _missing(budget: Budget, subject: str, what: str, cause: str) -> Check:
+    return Check(
+        subject, _title(budget, what), "skipped" if budget.may_be_missing else "failed", cause
+    )
 
 
 def _title(budget: Budget, quantity: str) -> str:
@@ -34,7 +44,19 @@ def _title(budget: Budget, quantity: str) -> str:
 
 
 def _checks(budget: Budget, subject: str, runs: list[Finished]) -> Iterator[Check]:
-    spent = [_spent(budget, run) for run in runs]
+    for run in runs:
+        allowed = "; to allow that, give the budget may_be_missing = true"
+        if not _spent(budget, run):
+            cause = f"repeat {run.cell.repeat} has no phase {budget.phase!r}{allowed}"
+            yield _missing(budget, subject, "phase", cause)
+        elif (
+            not any(phase.tpm and phase.tpm.count for phase in run.result.phases)
+            and budget.max_count != 0
+        ):
+            cause = f"repeat {run.cell.repeat} sent its TPM no command at all{allowed}"
+            yield _missing(budget, subject, "use", cause)
+    if not (spent := [one for run in runs for one in _spent(budget, run)]):
+        return
     for quantity, unit, worst, limit in (
         ("count", "", max(one.count for one in spent), budget.max_count),
         ("charged time", " ms", max(one.charged_ms for one in spent), budget.max_charged_ms),
@@ -46,8 +68,9 @@ def _checks(budget: Budget, subject: str, runs: list[Finished]) -> Iterator[Chec
             yield Check(subject, name, "passed" if worst <= limit else "failed", detail)
 
 
-def _spent(budget: Budget, run: Finished) -> Summary:
+def _spent(budget: Budget, run: Finished) -> list[Summary]:
+    """Return what counts against the budget: the whole run, or each time that its phase ran."""
     summaries = [run.tpm]
     if budget.phase:
-        summaries = [one.tpm for one in run.result.phases if one.name == budget.phase and one.tpm]
-    return add_up(summaries, budget.command)
+        summaries = [one.tpm for one in run.result.phases if budget.names(one.name) and one.tpm]
+    return [add_up([one], budget.command) for one in summaries]

@@ -9,7 +9,10 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from swtpm_timing._support import outfile
+from swtpm_timing.studies import evidence
 from swtpm_timing.studies.results import STOCK, Results
+
+Verdict = Literal["passed", "failed", "skipped"]
 
 _NOT_XML = re.compile("[^\t\n\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
@@ -20,12 +23,12 @@ class Check:
 
     subject: str
     name: str
-    verdict: Literal["passed", "failed", "skipped"]
+    verdict: Verdict
     detail: str
 
 
 def completeness(results: Results) -> list[Check]:
-    """Fail for each cell that did not finish: what was not measured must not pass."""
+    """Fail for each cell that is unfinished or not whole: what was not seen must not pass."""
     checks = [
         Check(
             f"{cell.workload} on {cell.profile or STOCK}",
@@ -35,8 +38,16 @@ def completeness(results: Results) -> list[Check]:
         )
         for cell in results.unfinished
     ]
+    checks += [
+        Check(
+            f"{cell.workload} on {cell.profile}", f"repeat {cell.repeat} is whole", "failed", flaw
+        )
+        for run in results.finished
+        if (cell := run.cell).profile and (flaw := evidence.flaw_of(run))
+    ]
     name, count = results.manifest.name, len(results.finished)
-    return checks or [Check(name, "every cell finishes", "passed", f"{count} cells")]
+    verdict: Verdict = "passed" if results.series() else "failed"
+    return checks or [Check(name, "every cell finishes", verdict, f"{count} cells")]
 
 
 def failed(checks: Sequence[Check]) -> list[Check]:

@@ -4,19 +4,20 @@ Only counts and charged time are compared, on repeats that had the same seed. Ne
 host or its load, so a difference is the workload's.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
 from swtpm_timing.errors import InputError
 from swtpm_timing.studies import budgets, checks
-from swtpm_timing.studies.checks import Check
+from swtpm_timing.studies.checks import Check, Verdict
 from swtpm_timing.studies.results import Finished, Results, Tolerance
 from swtpm_timing.traces import add_up
 
 FORMAT = 1
 
 _NAME = "regression check"
+_ALLOWED = "; to allow that, put may_be_missing = true under [tolerance]"
 _ROUNDING_MS = 0.001
 
 
@@ -54,17 +55,39 @@ def compare(old: Results, new: Results) -> Comparison:
         )
     changes: list[Change] = []
     verdicts = checks.completeness(new)
+    verdicts += [
+        replace(c, name=f"in OLD, {c.name}") for c in checks.failed(checks.completeness(old))
+    ]
+    missing: Verdict = "skipped" if new.manifest.tolerance.may_be_missing else "failed"
     for key in after | before:
         subject = f"{key[0]} on {key[1]}"
         if key not in before or key not in after:
             cause = f"only {'OLD' if key in before else 'NEW'} has results for it"
-            verdicts.append(Check(subject, _NAME, "skipped", cause))
+            verdicts.append(Check(subject, _NAME, missing, cause + _ALLOWED))
             continue
         total, *commands = _changes(subject, before[key], after[key], new.manifest.tolerance)
+        for cause in _unseen(before[key], after[key]):
+            verdicts.append(Check(subject, "both ran alike", missing, cause + _ALLOWED))
         changes += [total, *commands]
         detail = "; ".join(map(str, [*(one for one in commands if one.regression), total]))
         verdicts.append(Check(subject, _NAME, "failed" if total.regression else "passed", detail))
     return Comparison(changes, verdicts + budgets.check(new))
+
+
+def _unseen(old: list[Finished], new: list[Finished]) -> Iterator[str]:
+    """Yield what the comparison leaves out, or what would pass in it for a saving."""
+    olds, news = ({run.cell.options.seed: run for run in runs} for runs in (old, new))
+    for seed in sorted(olds.keys() ^ news.keys()):
+        yield f"only {'OLD' if seed in olds else 'NEW'} has the repeat with the seed {seed}"
+    always = set.intersection(*map(_trusted_phases, old))
+    for phase in sorted({name for run in new for name in always - _trusted_phases(run)}):
+        yield f"NEW lacks the phase {phase!r}, or no longer counts it"
+    if all(run.tpm.count for run in old) and not all(run.tpm.count for run in new):
+        yield "NEW sent its TPM no command at all"
+
+
+def _trusted_phases(run: Finished) -> set[str]:
+    return {phase.name for phase in run.result.phases if phase.kind == "trusted"}
 
 
 def _changes(

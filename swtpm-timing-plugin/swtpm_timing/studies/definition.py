@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -15,6 +14,7 @@ from swtpm_timing.guests.guest import TIMEOUT_S
 from swtpm_timing.options import Option
 from swtpm_timing.plugin import extension_files
 from swtpm_timing.plugin.settings import OPTIONS, Settings
+from swtpm_timing.pricing import TPM_VERSIONS
 from swtpm_timing.profiles import Profile
 from swtpm_timing.profiles.digests import persona_digest
 from swtpm_timing.profiles.store import is_installed, own_files, persona_of
@@ -82,6 +82,7 @@ def load(path: Path) -> Study:
         personas = {one.name: persona_digest(persona_of(one)) for one in chips if settings.persona}
     repeats = _positive(top, "repeats", REPEATS, MAX_CELLS)
     listed = top.table("scenarios")
+    _require_few_enough(top, repeats, chips)
     rows = [row for name in listed for row in _rows(listed, name, sources, chips)]
     if not rows:
         raise top.error("scenarios", "missing; add a table such as [scenarios.sealed-storage]")
@@ -112,6 +113,27 @@ def load(path: Path) -> Study:
     return Study(sources.origin, manifest, plans, timeout_s, frozenset(sources.used))
 
 
+def _require_few_enough(top: Table, repeats: int, chips: list[Profile]) -> None:
+    """Count the cells from below, before any is built."""
+    listed, workloads = top.table("scenarios"), 0
+    for name in listed:
+        given = listed.table(name).table("parameters")
+        size = 1
+        for parameter in given:
+            size = min(size * len(set(map(str, given.values(parameter)))), MAX_CELLS + 1)
+        if size > MAX_CELLS:
+            cause = f"they make more than the limit of {MAX_CELLS} cells"
+            raise listed.table(name).error("parameters", cause)
+        workloads += size
+    fewest = min(
+        sum(chip.tpm_version in (None, one) for chip in chips) or len(chips) for one in TPM_VERSIONS
+    )
+    if (count := repeats * workloads * fewest) > MAX_CELLS:
+        raise top.error(
+            "repeats", f"the study would have at least {count} cells; the limit is {MAX_CELLS}"
+        )
+
+
 def _positive(where: Table, key: str, default: int, most: int) -> int:
     value = where.count(key, most) if key in where else default
     if not value:
@@ -130,7 +152,7 @@ def _profiles(top: Table, sources: Sources) -> list[Profile]:
     if not names:
         raise top.error("profiles", "missing; name chips from `swtpm-timing profiles list`")
     chips: dict[str, Profile] = {}
-    for name in names:
+    for name in dict.fromkeys(names):
         with top.blamed("profiles"):
             chip = profiles.load(name, sources.folder)
         if chips.setdefault(chip.name, chip).path != chip.path:
@@ -235,8 +257,6 @@ def _grid(where: Table, scenario: Scenario) -> list[dict[str, Value]]:
                 raise InputError(
                     "has values that count as one, like 1 and true; put them in quotes"
                 )
-    if math.prod(map(len, axes.values())) > MAX_CELLS:
-        raise where.error("parameters", f"they make more than the limit of {MAX_CELLS} cells")
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
@@ -262,4 +282,5 @@ def _cell(
 
 def _tolerance(where: Table) -> Tolerance:
     where.allow_only(Tolerance.__struct_fields__)
-    return Tolerance(**{key: where.number(key) for key in where})
+    percents = {key: where.number(key) for key in where if key.endswith("_percent")}
+    return Tolerance(**percents, may_be_missing=where.flag("may_be_missing", default=False))

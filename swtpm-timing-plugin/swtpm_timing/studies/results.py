@@ -1,6 +1,7 @@
 """What a study is made of, and what it leaves behind. All of these are stored, as JSON."""
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -60,6 +61,11 @@ class Budget(msgspec.Struct, frozen=True):
     command: str | None = None
     max_charged_ms: float | None = None
     max_count: int | None = None
+    may_be_missing: bool = False
+
+    def names(self, phase: str) -> bool:
+        """A phase that occurs again has a number after its name."""
+        return self.phase in (phase, re.sub(r" \(\d+\)$", "", phase))
 
     def covers(self, cell: Cell) -> bool:
         return (
@@ -74,6 +80,7 @@ class Tolerance(msgspec.Struct, frozen=True):
 
     charged_percent: float = 1.0
     count_percent: float = 0.0
+    may_be_missing: bool = False
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):

@@ -78,6 +78,8 @@ class Store:
 
     def results(self) -> Results:
         manifest = read(self.folder / MANIFEST, Manifest)
+        if len({cell.id for cell in manifest.cells}) < len(manifest.cells):
+            raise InputError(f"{self.folder / MANIFEST}: a cell is listed twice")
         finished, failures = [], {}
         for cell in manifest.cells:
             if self.has(cell):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from swtpm_timing._support.messages import printable
 from swtpm_timing.cli import gate, output
 from swtpm_timing.studies import comparison, store
 from swtpm_timing.studies.comparison import Comparison
@@ -31,7 +32,7 @@ def command(old: Path, new: Path, junit: Path | None, as_json: bool) -> None:
 
 def _print(found: Comparison) -> None:
     for subject, changes in groupby(found.changes, lambda change: change.subject):
-        click.echo(f"{subject}\n")
+        click.echo(f"{printable(subject)}\n")
         output.print_table(
             ("command", "old calls", "new calls", "old ms", "new ms", "change ms", ""),
             [
@@ -48,7 +49,7 @@ def _print(found: Comparison) -> None:
         click.echo()
     for check in found.checks:
         if check.verdict == "skipped":
-            output.warn(f"{check.subject} was not compared: {check.detail}")
+            output.warn(printable(f"{check.subject} was not compared: {check.detail}"))
     passed = sum(check.verdict == "passed" for check in found.checks)
     click.echo(f"{passed} of {len(found.checks)} checks passed.")
 
