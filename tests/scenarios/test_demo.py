@@ -73,6 +73,11 @@ def test_the_demo_sets_the_chip_beside_stock():
     assert demo.process.returncode == 0
     assert "changed-program was refused" in table
     assert "`instant`" in table
+    promised, saved = (
+        float(re.search(rf"{one}\s+([\d.]+)\s+s", table)[1])
+        for one in (r"save\s+about", "That saved")
+    )
+    assert saved == pytest.approx(promised, rel=0.25)
     for command, at_least_ms in (("TPM_Seal", 150), ("TPM_Unseal", 300)):
         row = re.search(rf"^{command} +4 +(\S+) +(\S+) +(\S+)", table, re.MULTILINE)
         stock, timed, charged = map(float, row.groups())

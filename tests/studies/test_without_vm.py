@@ -2,12 +2,13 @@
 
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import psutil
 import pytest
 
-from fixtures.cli import cli, study
+from fixtures.cli import cli, study, swtpm_timing
 from swtpm_timing.studies import store
 
 CHIP = "infineon-slb9670"
@@ -39,6 +40,7 @@ def test_it_has_phases_prepare_parameters_and_budgets_and_needs_no_vm(tmp_path, 
         "mkdir",
         "mkfifo",
         "seq",
+        "head",
         "sleep",
         "tpm2_createprimary",
         "tpm2_readpublic",
@@ -98,3 +100,28 @@ def test_the_tls_example_runs_as_shipped(tmp_path):
     study("run", Path(__file__).parents[2] / "examples/tls-server/study.toml", "-o", tmp_path)
     _stock, timed = store.load(tmp_path).finished
     assert "TPM2_Sign" in [row.command for row in timed.result.phase("handshake").tpm.commands]
+
+
+def test_a_cell_can_be_kept_run_alone_and_opened_in_a_shell(tmp_path):
+    table = f"""
+        command = "seq 5000; echo $N >made; test -e {tmp_path}/mended"
+        parameters.N = 7
+        keep_output = true
+        keep_files = ["made"]
+    """
+    path = write(tmp_path, table)
+    stock, timed = (
+        one["id"] for one in json.loads(study("run", path, "--dry-run", "--json").stdout)
+    )
+    assert f"    5000\n==> Its logs are in {tmp_path}" in study("run", path, status=1).stderr
+    cells = tmp_path / "study.results/cells"
+    assert len((cells / f"{stock}.failed/output.log").read_text().split()) == 5000
+    (tmp_path / "mended").touch()
+    study("run", path, "--cell", timed[:8])
+    assert sorted(one.name for one in cells.iterdir()) == sorted([f"{stock}.failed", timed])
+    assert (cells / timed / "kept.made").read_text() == "7\n"
+    assert (cells / timed / "output.log").exists()
+    line = swtpm_timing("study", "run", path, "--cell", timed, "--shell")
+    typed = "echo $N; ls; tpm2_getcap pcrs | head -n 1; exit 4"
+    done = subprocess.run(line, input=typed, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout) == (4, "7\ndata\nscript\nselected-pcrs:\n")

@@ -1,17 +1,27 @@
 """The table that says where the time went."""
 
+import textwrap
+import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
 
 import click
 
-from swtpm_timing import traces
+from swtpm_timing import profiles, traces
 from swtpm_timing._support.messages import printable
 from swtpm_timing.cli.output import print_table
-from swtpm_timing.traces import ranges
+from swtpm_timing.errors import InputError
+from swtpm_timing.profiles import Profile
+from swtpm_timing.traces import ranges, savings
+from swtpm_timing.traces.habits import Habits
+
+_WIDTH = 100
 
 
-def print_summary(all_traces: Sequence[traces.Trace], summary: traces.Summary) -> None:
+def print_summary(
+    all_traces: Sequence[traces.Trace], summary: traces.Summary, chip: Profile | None = None
+) -> None:
+    """It ends with the first finding. `chip` is the traces' profile, if that is not installed."""
     first = all_traces[0]
     options = [f"{name} {value}" for name, value in asdict(first.options).items()]
     options += ["persona"] * ("persona" in first.header)
@@ -55,3 +65,21 @@ def print_summary(all_traces: Sequence[traces.Trace], summary: traces.Summary) -
         )
     if summary.changes:
         click.echo(f"Changes of settings during the run: {summary.changes}; above are the first.")
+    if finding := _first_finding(all_traces, chip):
+        click.echo("\n" + textwrap.fill(printable(finding), _WIDTH, break_on_hyphens=False))
+
+
+def _first_finding(all_traces: Sequence[traces.Trace], chip: Profile | None) -> str | None:
+    first = all_traces[0]
+    try:
+        chip = chip or profiles.find(first.header["profile"])
+        habits = Habits()
+        with warnings.catch_warnings(action="ignore"):  # The summary has given them.
+            for trace in all_traces:
+                habits.add(trace, str(trace.path), "")
+        price = savings.price_on(chip, first.options.scale)
+        found = savings.savings(habits, chip.name, price)
+        main_cost = savings.main_cost(habits, chip.name, price, found)
+    except InputError:  # The profile is not on this host.
+        return None
+    return " ".join(filter(None, [main_cost, *(one.text for one in found[:1])]))

@@ -1,6 +1,7 @@
 """Commands in a guest. They share one connection: a handshake costs an emulated CPU a second."""
 
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -91,6 +92,11 @@ class Ssh:
                 yield process
             finally:
                 process.kill()
+
+    def interact(self, command: str) -> int:
+        """Run a shell command on this process's own streams, with a terminal if it has one."""
+        terminal = ["-t"] if sys.stdin.isatty() else []
+        return subprocess.call([*self._ssh[:-1], *terminal, self._ssh[-1], "--", command])
 
     def run(self, command: str, stdin: bytes, timeout_s: float) -> bytes:
         with self.spawn(command) as process:

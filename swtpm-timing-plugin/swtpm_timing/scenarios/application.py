@@ -13,6 +13,7 @@ import tarfile
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +32,8 @@ FOLDER = "/opt/application"
 FIRST_PHASE = "main"
 MAX_PHASES = 200
 MAX_MARK_BYTES = 200
+MAX_KEPT_BYTES = 64 << 20
+OUTPUT = "output.log"
 
 UNPACK = f"mkdir -p {FOLDER} && cd {FOLDER} && tar -xf - || exit"
 
@@ -47,6 +50,10 @@ while read -r mark <&3 && printf '%s\\n' "$mark" && read -r _; do echo >&4; done
 """
 
 
+class _TimedOutError(Error):
+    """The application has not ended, and its guest is still there."""
+
+
 @dataclass(frozen=True)
 class Application(Scenario):
     """`archive` is what `pack` made of its files. `own_image` takes the place of `own_layer`."""
@@ -56,6 +63,8 @@ class Application(Scenario):
     own_layer: images.Layer
     own_image: foreign.Disk | None
     in_vm: bool = True
+    keeps_output: bool = False
+    kept_files: tuple[str, ...] = ()
 
     def layer(self) -> images.Layer:
         return self.own_layer
@@ -76,12 +85,18 @@ class Application(Scenario):
             *(list(layer.packages), list(layer.inputs), layer.playbook and layer.playbook.name),
             self.own_image and self.own_image.digest,
             *([] if self.in_vm else ["without a VM"]),
+            *(
+                ["keep", self.keeps_output, *self.kept_files]
+                if self.keeps_output or self.kept_files
+                else []
+            ),
         ]
 
     def install(self, guest: Guest) -> None:
-        """Give a restored guest the files, unless `prepare` had them and may have changed them."""
+        """Give a restored guest `tpm-phase`, and the files unless `prepare` has had them."""
         if not self.guests["guest"].prepare:
             guest.run(UNPACK, self.archive)
+        guest.run(_INSTALL, phase_marks.PROGRAM.read_bytes())
 
     def main(self, run: Run) -> None:
         guest: Guest | Host = run.guest
@@ -90,7 +105,6 @@ class Application(Scenario):
         else:
             folder, marks = FOLDER, _MARKS
             self.install(guest)
-            guest.run(_INSTALL, phase_marks.PROGRAM.read_bytes())
         variables = {"TPM_VERSION": run.tpm_version, **run.parameters}
         relay = _RELAY.format(
             folder=shlex.quote(folder),
@@ -99,8 +113,23 @@ class Application(Scenario):
             command=shlex.quote(self.command),
         )
         # The relay first waits for a line, so that starting ssh is no part of any phase.
-        with guest.spawn(f"echo ready; read -r _\n{relay}") as process:
-            self._follow(run, guest, process)
+        try:
+            with guest.spawn(f"echo ready; read -r _\n{relay}") as process:
+                self._follow(run, guest, process)
+        except Error as error:
+            with suppress(Error, OSError):  # The guest may be lost.
+                _keep(guest, f"{marks}/log", run.keep, OUTPUT)
+                if isinstance(error, _TimedOutError):
+                    error.args = (f"{error}\n{_log_tail(guest)}".strip(),)
+                self._keep_files(guest, folder, run.keep)
+            raise
+        if self.keeps_output:
+            _keep(guest, f"{marks}/log", run.keep, OUTPUT)
+        self._keep_files(guest, folder, run.keep)
+
+    def _keep_files(self, guest: Guest | Host, folder: str, keep: Path | None) -> None:
+        for name in self.kept_files:
+            _keep(guest, str(Path(folder, name)), keep, f"kept.{Path(name).name}")
 
     def _follow(self, run: Run, guest: Guest | Host, process: "subprocess.Popen[bytes]") -> None:
         assert process.stdin
@@ -141,7 +170,19 @@ class Application(Scenario):
                 if line.endswith(b"\n"):
                     yield printable(line.decode(errors="replace"))
                     line = b""
-        raise Error(f"`{self.command}` did not end within {timeout_s:g} s")
+        raise _TimedOutError(f"`{self.command}` did not end within {timeout_s:g} s")
+
+
+def _keep(guest: Guest | Host, path: str, folder: Path | None, name: str) -> None:
+    if not folder:
+        return
+    command = ["head", "--bytes", str(MAX_KEPT_BYTES), "--", path]
+    with (folder / name).open("wb") as copy, guest.spawn(shlex.join(command)) as process:
+        assert process.stdout
+        # A guest may send more than it was asked for.
+        copy.write(process.stdout.read(MAX_KEPT_BYTES))
+        if process.wait(guest.timeout_s):
+            raise Error(f"the application left no file {Path(path).name} to keep")
 
 
 def _log_tail(guest: Guest | Host) -> str:

@@ -38,7 +38,9 @@ class Run:
         tpm_version: str,
         parameters: Mapping[str, Any],
         progress: Progress = quiet,
+        keep: Path | None = None,
     ) -> None:
+        self.keep = keep  # the folder for what outlives the run, if there is one
         self.guests = guests
         self.tpm_version = tpm_version
         self.parameters = parameters

@@ -1,6 +1,7 @@
 """Runs a scenario: checks the request, restores the guests, calls the code, reads the traces."""
 
 import importlib.util
+import shlex
 import shutil
 import sys
 import traceback
@@ -9,6 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
+from xml.etree.ElementTree import Element
 
 from swtpm_timing import profiles
 from swtpm_timing._support.messages import Progress, quiet
@@ -20,7 +22,7 @@ from swtpm_timing.options import Options
 from swtpm_timing.plugin import compiler, extension_files
 from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.scenarios import results, without_vm
-from swtpm_timing.scenarios.application import Application
+from swtpm_timing.scenarios.application import FOLDER, Application, text_of
 from swtpm_timing.scenarios.definition import Scenario, Value
 from swtpm_timing.scenarios.run import Run
 from swtpm_timing.virt.lab import Lab
@@ -117,11 +119,7 @@ def execute(
     title = f"{scenario.name} on {profile.name if profile else 'stock swtpm'}"
     progress(f"{title}: restoring {', '.join(states)}")
     with ExitStack() as stack:
-        guests, timing = {}, None
-        if profile:
-            extensions = scenario.extensions.get(plan.tpm_version, ())
-            settings = replace(plan.settings, extensions=extensions)
-            timing = stack.enter_context(machines.timing_in(lab, profile, settings))
+        guests, timing = {}, _timing(stack, lab, plan)
         for name, link in network.links(list(states)).items():
             own_timing = timing if scenario.guests[name].uses_tpm else None
             machine = machines.restored(lab, states[name], own_timing, link, timeout_s)
@@ -130,7 +128,9 @@ def execute(
                 stack.callback(_keep_logs, guests[name], keep / name)
         state = next(iter(states.values()))
         digest = state.hardware.image.digest
-        return _run(plan, guests, lambda at: progress(f"{title}: {at}"), state.accelerator, digest)
+        return _run(
+            plan, guests, lambda at: progress(f"{title}: {at}"), state.accelerator, digest, keep
+        )
 
 
 def execute_without_vm(plan: Plan, timeout_s: float, keep: Path) -> results.Result:
@@ -140,16 +140,51 @@ def execute_without_vm(plan: Plan, timeout_s: float, keep: Path) -> results.Resu
     with without_vm.started(archive, prepare, plan.profile, plan.settings, timeout_s) as host:
         guest = cast(Guest, host)
         try:
-            return _run(plan, {"guest": guest}, quiet, "", "")
+            return _run(plan, {"guest": guest}, quiet, "", "", keep)
         finally:
-            if host.console.exists():
-                _keep_logs(guest, keep / "guest")
+            if host.trace:
+                shutil.copyfile(host.trace, keep / "guest.trace.jsonl")
+
+
+def shell(lab: Lab | None, plan: Plan, progress: Progress) -> int:
+    """Open a shell where a run would begin, in its first guest. Return the shell's status."""
+    scenario, values = plan.scenario, {"TPM_VERSION": plan.tpm_version, **plan.parameters}
+    variables = shlex.join(f"{name}={text_of(value)}" for name, value in values.items())
+    if lab is None:
+        assert isinstance(scenario, Application)
+        parts = scenario.archive, scenario.guests["guest"].prepare, plan.profile, plan.settings
+        with without_vm.started(*parts, TIMEOUT_S) as host:
+            return host.interact(f'exec env {variables} "${{SHELL:-sh}}"')
+    name, state = next(
+        iter(prepare(lab, scenario, plan.tpm_version, progress, plan.persona_of).items())
+    )
+    with ExitStack() as stack:
+        timing = _timing(stack, lab, plan) if scenario.guests[name].uses_tpm else None
+        guest = stack.enter_context(machines.restored(lab, state, timing))
+        if state.hardware.boot_loader:
+            guest.power_on()
+        if not isinstance(scenario, Application):
+            return guest.ssh.interact("exec bash")
+        scenario.install(guest)
+        return guest.ssh.interact(f'cd {FOLDER} && exec env {variables} "${{SHELL:-sh}}"')
+
+
+def _timing(stack: ExitStack, lab: Lab, plan: Plan) -> Element | None:
+    if not plan.profile:
+        return None
+    settings = replace(plan.settings, extensions=plan.scenario.extensions.get(plan.tpm_version, ()))
+    return stack.enter_context(machines.timing_in(lab, plan.profile, settings))
 
 
 def _run(
-    plan: Plan, guests: Mapping[str, Guest], progress: Progress, accelerator: str, image_digest: str
+    plan: Plan,
+    guests: Mapping[str, Guest],
+    progress: Progress,
+    accelerator: str,
+    image_digest: str,
+    keep: Path | None,
 ) -> results.Result:
-    run = Run(guests, plan.tpm_version, plan.parameters, progress)
+    run = Run(guests, plan.tpm_version, plan.parameters, progress, keep)
     _call(plan, run)
     files = {name: guest.trace for name, guest in guests.items() if guest.trace}
     return results.Result(

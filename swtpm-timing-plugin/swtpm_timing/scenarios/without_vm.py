@@ -50,6 +50,12 @@ class Host:
             if status:
                 raise Error(f"`prepare` ended with status {status}\n{_tail_of(Path(log.name))}")
 
+    def interact(self, command: str) -> int:
+        """Run a shell command on this process's own streams."""
+        return lifetime.run_in_our_place(
+            ["env", "-C", str(self.files), "sh", "-c", command], self._environment
+        )
+
     def log_tail(self) -> str:
         return _tail_of(self.console)
 

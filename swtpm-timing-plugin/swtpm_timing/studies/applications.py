@@ -19,6 +19,7 @@ GUEST_KEYS = (
     *("files", "packages", "playbook", "prepare"),
     *("image", "ssh_key", "memory_mib", "kernel_arguments"),
 )
+STUDY_KEYS = ("vm", "keep_output", "keep_files", *GUEST_KEYS)
 MAX_FILES = 20_000
 MAX_BYTES = 256 << 20
 
@@ -90,7 +91,16 @@ def read(table: Table, sources: Sources, command: str) -> Application:
         own_layer=layer,
         own_image=disk,
         in_vm=in_vm,
+        keeps_output=table.flag("keep_output", default=False),
+        kept_files=_kept_files(table),
     )
+
+
+def _kept_files(table: Table) -> tuple[str, ...]:
+    names = table.texts("keep_files")
+    if len({Path(name).name for name in names} - {""}) < len(names):
+        raise table.error("keep_files", "each must name a file, and no two may have one last name")
+    return tuple(names)
 
 
 def _files(table: Table, sources: Sources) -> dict[str, Path]:

@@ -54,6 +54,15 @@ class Study:
         chips = {plan.profile.name: plan.profile for plan in self.plans.values() if plan.profile}
         return [chip for chip in chips.values() if not is_installed(chip)]
 
+    def cell(self, start_of_id: str) -> Cell:
+        found = [cell for cell in self.manifest.cells if cell.id.startswith(start_of_id.lower())]
+        if len(found) != 1:
+            raise InputError(
+                f"{len(found)} cells have an id that begins {start_of_id!r};"
+                " `study run --dry-run` lists them"
+            )
+        return found[0]
+
     def require_outside(self, results: Path) -> None:
         """Results in a scenario's folder would count as a change to it, after every cell."""
         for scenario in (plan.scenario for plan in self.plans.values()):
@@ -204,12 +213,12 @@ def _rows(listed: Table, name: str, sources: Sources, chips: list[Profile]) -> I
 
 def _scenario(listed: Table, name: str, sources: Sources) -> Scenario:
     where = listed.table(name)
-    where.allow_only(("command", "folder", "vm", *_SCENARIO_KEYS, *applications.GUEST_KEYS))
+    where.allow_only(("command", "folder", *_SCENARIO_KEYS, *applications.STUDY_KEYS))
     if "command" in where:
         if "folder" in where:
             raise where.error("folder", "is for a scenario in Python; it cannot go with `command`")
         return applications.read(where, sources, where.text("command"))
-    for key in ("vm", *applications.GUEST_KEYS):
+    for key in applications.STUDY_KEYS:
         if key in where:
             raise where.error(key, "is for an application of your own, which needs a `command`")
     if "folder" in where:

@@ -47,6 +47,10 @@ class Schedule:
             )
             return
         self._progress(f"{title}: {self._results.failure_of(cell)}")
+        self._progress(
+            f"Its logs are in {self._results.place_of(cell, '.failed')}. To try it alone, add"
+            f" --cell {cell.id[:8]}; for a shell in its place, add --shell too"
+        )
         if cell.profile is None:
             self._give_up(cell.workload)
 
@@ -73,6 +77,11 @@ def run(study: Study, results: Store, progress: Progress) -> None:
 def run_one(study: Study, cell: Cell, results: Store, progress: Progress) -> None:
     with _lab_for(study, [cell]) as lab:
         _run_cell(lab, study, cell, results, progress)
+
+
+def shell(study: Study, cell: Cell, progress: Progress) -> int:
+    with _lab_for(study, [cell]) as lab:
+        return runner.shell(lab, study.plans[cell.id], progress)
 
 
 def _lab_for(study: Study, cells: Sequence[Cell]) -> AbstractContextManager[Lab | None]:

@@ -70,6 +70,11 @@ def shown(low_ms: float, high_ms: float) -> str:
     return f"{_two_digits(low_ms, math.floor)} to {_two_digits(high_ms, math.ceil)}"
 
 
+def about(ms: float) -> str:
+    """Return a time in the two digits that are known of it."""
+    return _two_digits(ms, round)
+
+
 def _two_digits(ms: float, rounding: Callable[[float], int]) -> str:
     if ms <= 0:
         return "0"

@@ -1,7 +1,7 @@
 import click
 
 from swtpm_timing._support import requirements
-from swtpm_timing.cli import output
+from swtpm_timing.cli import demo_report, output
 from swtpm_timing.cli.option_flags import profile_flag
 from swtpm_timing.scenarios import definition, runner, wording
 from swtpm_timing.scenarios.results import Result
@@ -16,7 +16,8 @@ _STOCK = "instant"
 def command(profile: str, as_json: bool) -> None:
     """Run sealed storage in VMs, on a stock TPM and on a timed one. Needs root.
 
-    The VMs run in a temporary libvirtd; the host's own is left alone.
+    It ends with a report, whose first finding it then acts on. The VMs run in a temporary libvirtd;
+    the host's own is left alone.
     """
     requirements.require(requirements.GUESTS)
     scenario = definition.find("sealed-storage")
@@ -31,6 +32,7 @@ def command(profile: str, as_json: bool) -> None:
         output.print_json({"stock": stock.as_json(), "timed": timed.as_json()})
     else:
         _print(stock, timed)
+        demo_report.show()
 
 
 def _print(stock: Result, timed: Result) -> None:

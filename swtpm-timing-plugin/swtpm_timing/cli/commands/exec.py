@@ -88,7 +88,7 @@ def command(
                 provided.shut_down()
             elif provided and status == 0:
                 provided.settle()
-        is_timed = _conclude(shim, trace, is_provided=tpm)
+        is_timed = _conclude(shim, chip, trace, is_provided=tpm)
     lifetime.exit_as(status or int(not is_timed))
 
 
@@ -112,7 +112,7 @@ def _run(program: tuple[str, ...], environment: dict[str, str]) -> int:
         ) from None
 
 
-def _conclude(shim: Shim, copy: Path | None, *, is_provided: bool) -> bool:
+def _conclude(shim: Shim, chip: profiles.Profile, copy: Path | None, *, is_provided: bool) -> bool:
     """Say where the time went, and return whether any TPM was timed."""
     files = shim.traces()
     if copy and files:
@@ -136,7 +136,7 @@ def _conclude(shim: Shim, copy: Path | None, *, is_provided: bool) -> bool:
             warn(str(error))
             return True
         click.echo()
-        print_summary(found, summary)
+        print_summary(found, summary, chip)
         own = {"TPM2_Startup", "TPM2_Shutdown"}
         if is_provided and {row.command for row in summary.commands} <= own:
             warn(_NONE_SENT)

@@ -1,84 +1,13 @@
-"""What a maintainer would act on."""
+"""What a maintainer should know of a study, beside the savings of `traces.savings`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 
 from swtpm_timing._support import measurements
-from swtpm_timing.pricing import Work, version_of
 from swtpm_timing.studies.reports.ranking import Chip, Rank
 from swtpm_timing.studies.reports.tally import Tally
-from swtpm_timing.studies.reports.units import duration, listing
 from swtpm_timing.studies.results import Finished
-
-# ECC is suggested if it is this many times faster, and saves this much.
-_ECC_FACTOR, _ECC_SAVING_MS = 2, 100
-_ECC_OPS = {
-    "rsa_keygen": "ecc_keygen_p256",
-    "rsa_derive": "ecc_keygen_p256",
-    "rsa_sign": "ecc_sign_p256",
-    "rsa_verify": "ecc_verify_p256",
-    "rsa_decrypt": "ecc_multiply_p256",
-}
-_SIGNATURES = ("TPM2_Sign", "TPM2_VerifySignature")
-_WITHOUT_ECC_FORM = ("TPM2_RSA_Encrypt", "TPM2_RSA_Decrypt")
-
-
-@dataclass(frozen=True)
-class Finding:
-    """`kind` is repeated-primary, rsa-key, time-out, varies, refused or lacking."""
-
-    kind: str
-    commands: list[str]
-    text: str
-
-
-def repeated_primaries(tally: Tally, chips: Sequence[Chip]) -> Iterator[Finding]:
-    repeats: dict[tuple[str, str], list[tuple[Work, int]]] = {}
-    for work, count in tally.repeated_primaries():
-        repeats.setdefault((work.command, work.variant), []).append((work, count - 1))
-    for (command, variant), wasted in repeats.items():
-        calls = sum(count + 1 for _, count in wasted)
-        keys = f"the same {variant} primary key"
-        if len(wasted) > 1:
-            keys = f"the same {len(wasted)} {variant} primary keys"
-        costs = [f"{duration(chip.mean_ms(wasted))} on {chip.profile.name}" for chip in chips]
-        text = (
-            f"{command} derives {keys} {calls} times. Deriving once, and keeping the key with"
-            f" TPM2_EvictControl or as a saved context, would save about {listing(costs)}."
-        )
-        yield Finding("repeated-primary", [command], text)
-
-
-def rsa_keys(tally: Tally, chips: Sequence[Chip]) -> Iterator[Finding]:
-    rsa = [
-        (work, count)
-        for work, count in tally.works
-        if version_of(work.command) == "2.0"
-        and work.command not in _WITHOUT_ECC_FORM
-        and any(op.rpartition("_")[0] in _ECC_OPS for op in work.ops)
-    ]
-    ecc = [(_with_ecc(work), count) for work, count in rsa]
-    gains = []
-    for chip in chips:
-        rsa_ms, ecc_ms = chip.mean_ms(rsa), chip.mean_ms(ecc)
-        if rsa_ms >= max(_ECC_FACTOR * ecc_ms, ecc_ms + _ECC_SAVING_MS):
-            gains.append(f"{duration(ecc_ms)} instead of {duration(rsa_ms)} on {chip.profile.name}")
-    if gains:
-        commands = sorted({work.command for work, _ in rsa})
-        text = (
-            f"RSA keys are made or used in {listing(commands)}. With ECC P-256 keys, those commands"
-            f" would take about {listing(gains)}."
-        )
-        yield Finding("rsa-key", commands, text)
-
-
-def _with_ecc(work: Work) -> Work:
-    ops: dict[str, int] = {}
-    for op, count in work.ops.items():
-        twin = _ECC_OPS.get(op.rpartition("_")[0], op)
-        ops[twin] = ops.get(twin, 0) + count
-    variant = "p256:ecdsa" if work.command in _SIGNATURES else "p256"
-    return replace(work, ops=ops, variant=variant)
+from swtpm_timing.traces.savings import Finding
+from swtpm_timing.traces.units import duration, listing
 
 
 def time_outs(ranks: Sequence[Rank], tpm_version: str, studied: Sequence[str]) -> Iterator[Finding]:
@@ -125,7 +54,9 @@ def lacking(tally: Tally, chip: Chip) -> Iterator[Finding]:
             " The real chip would fail there, or be asked for other work. To see which, set"
             " persona = true."
         )
-        yield Finding("lacking", commands, text)
+        yield Finding(
+            "lacking", commands, text, round(ms, 6), chip.profile.name, [], "Set persona = true."
+        )
 
 
 def variation(runs: Sequence[Finished], tallies: Sequence[Tally]) -> Iterator[Finding]:

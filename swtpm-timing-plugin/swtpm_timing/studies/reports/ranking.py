@@ -10,6 +10,7 @@ from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.pricing import Charge, Pricer, Work
 from swtpm_timing.profiles import Profile
 from swtpm_timing.traces import ranges
+from swtpm_timing.traces.savings import total_ms
 
 CAVEAT = (
     "The ranking prices one run's commands on each chip, at the chip's mean times. It misses what"
@@ -46,8 +47,7 @@ class Chip:
         )
 
     def mean_ms(self, works: Iterable[tuple[Work, int]]) -> float:
-        pricer = Pricer(self._mean)
-        return sum(pricer.charge(work).time_ms * count for work, count in works)
+        return total_ms(self._mean, works)
 
     def rank(self, works: Iterable[tuple[Work, int]]) -> Rank:
         at_mean, at_worst = Pricer(self._mean), Pricer(self._worst)

@@ -10,13 +10,13 @@ from swtpm_timing import profiles
 from swtpm_timing.studies import budgets, checks
 from swtpm_timing.studies.checks import Check
 from swtpm_timing.studies.reports import findings, ranking, series, tally
-from swtpm_timing.studies.reports.findings import Finding
 from swtpm_timing.studies.reports.ranking import Chip, Rank
 from swtpm_timing.studies.reports.series import Series
 from swtpm_timing.studies.reports.timeline import Timeline
-from swtpm_timing.studies.reports.units import listing
 from swtpm_timing.studies.results import Cell, Finished, Results, Workload
-from swtpm_timing.traces import add_up
+from swtpm_timing.traces import add_up, savings
+from swtpm_timing.traces.savings import Finding
+from swtpm_timing.traces.units import listing
 
 FORMAT = 1
 
@@ -30,6 +30,7 @@ class Section:
     findings: list[Finding]
     ranking: list[Rank]
     ranked_from: str | None
+    main_cost: str | None = None  # if no finding explains most of the time
 
 
 @dataclass(frozen=True)
@@ -99,22 +100,28 @@ def _section(
     first = tallies[0]
     ranks = ranking.rank(first.works, workload.tpm_version, chips.values())
     studied = [chips[name] for name in names if name in chips]
-    # A study of `instant` alone names no chip, so the median chip is used.
-    examples = studied or [chips[rank.profile] for rank in ranks[len(ranks) // 2 :][:1]]
+    # Savings are for the slowest chip. A study of `instant` alone names none, and gets the median.
+    slowest = sorted(studied, key=lambda chip: -chip.mean_ms(first.works))
+    examples = slowest or [chips[rank.profile] for rank in ranks[len(ranks) // 2 :][:1]]
     # Under a persona the run adapted to its chip, which says nothing of how it would on another.
     is_adapted = timed[0].cell.other_options.get("persona")
     others = [chips[r.profile] for r in ranks if r.profile not in names and not is_adapted]
     first_of = {run.cell.profile: one for run, one in reversed([*zip(timed, tallies, strict=True)])}
+    saved, main_cost = [], None
+    for chip in examples[:1]:
+        name = chip.profile.name
+        habits = tally.habits_of(groups.get(name, timed)[0])
+        saved = savings.savings(habits, name, chip.mean_ms)
+        main_cost = savings.main_cost(habits, name, chip.mean_ms, saved)
     found = [
         *(one for chip in studied for one in findings.lacking(first_of[chip.profile.name], chip)),
-        *findings.repeated_primaries(first, examples),
-        *findings.rsa_keys(first, examples),
+        *saved,
         *findings.time_outs(ranks, workload.tpm_version, names),
         *findings.refusals([(c, first_of.get(c.profile.name, first)) for c in studied + others]),
         *findings.variation(timed, tallies),
         *findings.idle_time(first, studied),
     ]
-    return Section(workload, rows, found, ranks, names[0])
+    return Section(workload, rows, savings.largest_first(found), ranks, names[0], main_cost)
 
 
 def _provenance(run: Finished) -> Provenance:

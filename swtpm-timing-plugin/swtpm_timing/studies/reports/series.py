@@ -51,6 +51,8 @@ class PhaseRow:
     charged_ms: float | None
     other_ms: float | None
     elapsed_ms: float
+    charged_low_ms: float | None
+    charged_high_ms: float | None
 
 
 @dataclass(frozen=True)
@@ -159,6 +161,8 @@ def _phases(runs: Sequence[Finished]) -> list[PhaseRow]:
                 charged_ms=_mean([tpm.charged_ms for tpm, _ in traced]) if traced else None,
                 other_ms=_mean([other_ms for _, other_ms in traced]) if traced else None,
                 elapsed_ms=_mean([_phase_ms(run, phase) for run, phase in seen]),
+                charged_low_ms=_mean([tpm.charged_low_ms for tpm, _ in traced]) if traced else None,
+                charged_high_ms=_mean([t.charged_high_ms for t, _ in traced]) if traced else None,
             )
         )
     return rows

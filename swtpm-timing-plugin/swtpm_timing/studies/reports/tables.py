@@ -11,6 +11,7 @@ from swtpm_timing.studies.reports.series import CONFIDENCE, Estimate, Series, Tp
 from swtpm_timing.studies.results import STOCK
 from swtpm_timing.traces import ranges
 
+FIRST_FINDINGS = 3
 LEGEND = (
     "Figures are means for one run of the trusted phases, and ± gives a"
     f" {CONFIDENCE:.0%} confidence interval over the repeats. Charged is the chip's time, which"
@@ -49,6 +50,30 @@ def _estimate(value: Estimate | None, form: str = "z,.0f") -> str:
 
 def _share(part: float, whole: float) -> str:
     return f"{part / whole:z.0%}" if whole else "-"
+
+
+def answer(section: Section) -> Table:
+    """Each chip's time for each trusted phase that uses the TPM, with its range."""
+    timed = [(row.profile or "", row.tpm, row.phases) for row in section.series if row.tpm]
+    used = (one for _, _, rows in timed for one in rows if one.kind == "trusted" and one.count)
+    names = list(dict.fromkeys(one.name for one in used))
+    rows = []
+    for name in names if names[1:] else ():
+        own = [next((one for one in phases if one.name == name), None) for _, _, phases in timed]
+        ends = [one and (one.charged_ms, one.charged_low_ms, one.charged_high_ms) for one in own]
+        rows.append([name, *(_with_range(*one) if one else "-" for one in ends)])
+    totals = ((tpm.charged_ms.mean, tpm.charged_low_ms, tpm.charged_high_ms) for _, tpm, _ in timed)
+    rows.append(["total", *(_with_range(*one) for one in totals)])
+    return Table(["TPM time, ms", *(name for name, _, _ in timed)], rows if timed else [])
+
+
+def _with_range(ms: float | None, low_ms: float | None, high_ms: float | None) -> str:
+    return f"{ranges.about(ms or 0)} ({ranges.shown(low_ms or 0, high_ms or 0)})"
+
+
+def first_findings(section: Section) -> list[str]:
+    texts = [finding.text for finding in section.findings[:FIRST_FINDINGS]]
+    return [section.main_cost, *texts] if section.main_cost else texts
 
 
 def overview(section: Section) -> Table:

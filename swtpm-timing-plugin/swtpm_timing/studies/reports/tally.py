@@ -6,7 +6,7 @@ A run of a million commands has few kinds of work, so a tally is priced on any c
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, groupby, islice
 
 from swtpm_timing import traces
 from swtpm_timing.errors import InputError
@@ -14,6 +14,7 @@ from swtpm_timing.pricing import OPS, Work
 from swtpm_timing.studies.reports.timeline import Timeline
 from swtpm_timing.studies.results import Finished
 from swtpm_timing.traces.checking import Demands
+from swtpm_timing.traces.habits import Habits
 
 # Beyond so many kinds of work, those of nearly the same size are priced at their mean.
 MAX_KINDS = 1000
@@ -31,7 +32,6 @@ class Tally:
     time since the one before, because a chip may have used that time to look for them."""
 
     works: list[tuple[Work, int]] = field(default_factory=list)
-    primaries: Counter[tuple[str, str, _Kind]] = field(default_factory=Counter)  # guest, template
     fingerprints: Counter[str] = field(default_factory=Counter)  # equal where the work was equal
     demands: Demands = field(default_factory=Demands)
 
@@ -39,24 +39,18 @@ class Tally:
         for kind, count in kinds.items():
             self.fingerprints[kind[0]] += hash(kind) * count
 
-    def repeated_primaries(self) -> Iterator[tuple[Work, int]]:
-        for (_, _, kind), count in self.primaries.items():
-            if count > 1:
-                yield _work(kind), count
-
 
 def read(run: Finished, timeline: Timeline | None = None) -> Tally:
     tally, merged = Tally(), _Merged()
     kinds: defaultdict[_Kind, int] = defaultdict(int)
     idle_ms = 0.0
-    for guest, records in _trusted(run, timeline):
+    for guest, _, records in _trusted(run, timeline):
         tally.demands.add(records, guest)
         for record in records:
             ops = tuple(record.ops.items())
             kind = record.command, record.variant, record.rc, record.in_bytes, record.out_bytes, ops
             idle_ms += record.idle_ms
             if record.template and not record.rc:
-                tally.primaries[guest, record.template, kind] += 1
                 tally.fingerprints[record.command] += hash(record.template)
             if not _FROM_PRIMES.isdisjoint(record.ops) and len(tally.works) < MAX_KINDS:
                 tally.works.append((replace(_work(kind), idle_ms=idle_ms), 1))
@@ -74,7 +68,9 @@ def read(run: Finished, timeline: Timeline | None = None) -> Tally:
     return tally
 
 
-def _trusted(run: Finished, timeline: Timeline | None) -> Iterator[tuple[str, list[traces.Record]]]:
+def _trusted(
+    run: Finished, timeline: Timeline | None
+) -> Iterator[tuple[str, str, list[traces.Record]]]:
     """Yield the trusted phases' commands in batches, and show the timeline those of all phases."""
     for guest, path in run.traces.items():
         records, at = iter(traces.read(path)), 1
@@ -88,10 +84,17 @@ def _trusted(run: Finished, timeline: Timeline | None) -> Iterator[tuple[str, li
                 if timeline:
                     timeline.add(guest, batch)
                 if phase.kind == "trusted":
-                    yield guest, batch
+                    yield guest, phase.name, batch
             if seen < stop - first:
                 raise InputError(f"{path}: commands are missing; delete its folder and run again")
             at = stop
+
+
+def habits_of(run: Finished) -> Habits:
+    habits = Habits()
+    for (guest, phase), batches in groupby(_trusted(run, None), lambda batch: batch[:2]):
+        habits.add(chain.from_iterable(batch[2] for batch in batches), guest, phase)
+    return habits
 
 
 def _work(kind: _Kind) -> Work:

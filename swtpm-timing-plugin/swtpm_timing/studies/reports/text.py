@@ -88,9 +88,11 @@ def render(report: Report, style: Terminal, brief: bool = False) -> str:
 
 def _section(section: Section, style: Terminal, brief: bool) -> Iterator[str]:
     yield style.heading(str(section.workload), 2)
+    yield style.table(tables.answer(section))
+    yield style.items(tables.first_findings(section))
     yield style.table(tables.overview(section))
     yield style.table(tables.metrics(section))
-    yield style.items([finding.text for finding in section.findings])
+    yield style.items([finding.text for finding in section.findings[tables.FIRST_FINDINGS :]])
     for series in section.series:
         if series.tpm and not brief:
             yield style.heading(f"On {series.profile}", 3)

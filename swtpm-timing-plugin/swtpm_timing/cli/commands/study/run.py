@@ -4,8 +4,10 @@ import click
 
 from swtpm_timing._support import outfile
 from swtpm_timing.cli import gate, output
+from swtpm_timing.errors import Error, InputError
 from swtpm_timing.studies import definition, execution, hosts, store
 from swtpm_timing.studies.reports import report, text
+from swtpm_timing.studies.results import Cell
 
 
 @click.command("run")
@@ -24,6 +26,10 @@ from swtpm_timing.studies.reports import report, text
     help="Run the cells on the hosts of this Ansible inventory, and none here.",
 )
 @click.option("--again", is_flag=True, help="Run the finished cells again, too.")
+@click.option("--cell", "cell_id", metavar="ID", help="Run only this cell, even if it is finished.")
+@click.option(
+    "--shell", is_flag=True, help="With --cell: open a shell where its command would run."
+)
 @click.option("--dry-run", is_flag=True, help="Check FILE and list its cells; run nothing.")
 @gate.junit_option
 @output.json_option
@@ -32,6 +38,8 @@ def command(
     folder: Path | None,
     inventory: Path | None,
     again: bool,
+    cell_id: str | None,
+    shell: bool,
     dry_run: bool,
     junit: Path | None,
     as_json: bool,
@@ -45,6 +53,13 @@ def command(
     study.require_outside(folder)
     if dry_run:
         _list(study, store.Store(folder), as_json)
+        return
+    if shell and not cell_id:
+        raise InputError("--shell needs --cell; --dry-run lists the cells")
+    if cell_id and shell:
+        raise SystemExit(execution.shell(study, study.cell(cell_id), output.progress))
+    if cell_id:
+        _run_alone(study, study.cell(cell_id), folder)
         return
     others = hosts.read(inventory) if inventory else None
     with store.opened(folder, study.manifest, study.own_profiles) as results:
@@ -65,6 +80,15 @@ def command(
         click.echo(text.render(made, text.Terminal(), brief=True))
     output.progress(f"The whole report is in {folder / 'report.html'}")
     gate.conclude(made.name, made.checks, junit)
+
+
+def _run_alone(study: definition.Study, cell: Cell, folder: Path) -> None:
+    with store.opened(folder, study.manifest, study.own_profiles) as results:
+        results.forget(cell)
+        execution.run_one(study, cell, results, output.progress)
+        if not results.has(cell):
+            raise Error(f"{cell}: {results.failure_of(cell)}")
+    output.progress(f"{cell}: done, in {results.place_of(cell)}")
 
 
 def _list(study: definition.Study, results: store.Store, as_json: bool) -> None:
