@@ -2,15 +2,15 @@
 # A TLS server whose key never leaves the TPM, through OpenSSL's tpm2 provider, and one handshake.
 #
 # The provider asks the TPM what it can do, and offers OpenSSL all of that. So under a persona it
-# leaves SHA-384 to software, as it does on the real chip.
+# leaves the ciphers to software, as it does on the real chip.
 set -eu
 
-# With the usual '?provider=tpm2', a handshake keeps more hashes open than /dev/tpmrm0 has slots.
+# Hashes stay in software: a handshake keeps more of them open than /dev/tpmrm0 has slots.
 with_tpm() {
     command=$1
     shift
-    exec openssl "$command" -provider tpm2 -provider default \
-        -propquery '?provider=default,tpm2.digest!=yes' "$@"
+    exec openssl "$command" -provider default -provider tpm2 \
+        -propquery '?provider=tpm2,tpm2.digest!=yes' "$@"
 }
 
 tpm-phase --baseline enrol

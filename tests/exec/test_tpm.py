@@ -105,11 +105,11 @@ def test_a_tpm_that_is_testing_for_a_while_is_asked_again_as_linux_does():
     assert hashes[-1].time - hashes[0].time >= 0.299
 
 
-@pytest.mark.parametrize(("flags", "uses_sha384"), [((), True), (("--persona",), False)])
-def test_the_tls_example_leaves_sha384_to_software_under_a_persona(flags, uses_sha384):
+@pytest.mark.parametrize(("flags", "uses_ciphers"), [((), True), (("--persona",), False)])
+def test_the_tls_example_leaves_ciphers_to_software_under_a_persona(flags, uses_ciphers):
     assert "Cipher is" in run(str(EXAMPLES / "tls-server/tls-server.sh"), *flags).stdout
-    assert any("sha384" in one.needs.algorithms for one in traces.read("trace")) == uses_sha384
-    cli("trace", "check", "trace", "--profile", CHIP, status=int(uses_sha384))
+    assert (codes("TPM2_Sign").count(0), 0 in codes("TPM2_EncryptDecrypt2")) == (2, uses_ciphers)
+    cli("trace", "check", "trace", "--profile", CHIP, status=int(uses_ciphers))
 
 
 class Descriptor(Connection):
