@@ -10,17 +10,20 @@ const char *const kind_names[KIND_COUNT] = {
     "commands", "algorithms", "curves", "key_sizes", "pcr_banks", "limits",
 };
 
-bool persona_allows(const struct persona *persona, enum kind kind, uint32_t id)
+static bool list_allows(const struct list *list, uint32_t id)
 {
-    const struct list *list = &persona->lists[kind];
-
-    if (kind == KIND_PCR_BANK && !persona_allows(persona, KIND_ALGORITHM, id))
-        return false;
     for (size_t i = 0; i < list->count; i++) {
         if (list->ids[i] == id)
             return list->only;
     }
     return !list->only;
+}
+
+bool persona_allows(const struct persona *persona, enum kind kind, uint32_t id)
+{
+    if (kind == KIND_PCR_BANK && !list_allows(&persona->lists[KIND_ALGORITHM], id))
+        return false;
+    return list_allows(&persona->lists[kind], id);
 }
 
 uint32_t persona_property(const struct persona *persona, uint32_t id, uint32_t stock)
