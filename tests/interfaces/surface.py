@@ -90,6 +90,8 @@ def _arguments(owner, name):
 def with_fewer_arguments(line):
     """Yield a line, and what it was before each optional last argument was added."""
     yield line
+    if line.startswith("command ") and line.endswith("S..."):
+        yield line.removesuffix("S...")  # What takes several files takes one.
     older = re.sub(r"(, \*)?(, )?(\w+=\.\.\.|\*\*\w+)\)$", ")", line)
     if older != line:
         yield from with_fewer_arguments(older)

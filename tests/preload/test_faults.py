@@ -17,7 +17,7 @@ from swtpm_timing.options import Options
 from swtpm_timing.pricing import COMMANDS
 from swtpm_timing.tpm import swtpm
 from swtpm_timing.tpm.tpm12 import Tpm12
-from swtpm_timing.tpm.wire import TpmError, frame, u16, u32
+from swtpm_timing.tpm.wire import TpmError, call, frame, u16, u32
 
 READ_CLOCK = frame(0x8001, 0x181)
 
@@ -59,7 +59,7 @@ def test_an_answered_command_is_not_run(answer, tpm2_rc, tpm12_rc):
     with started("1.2", f"tpm_extend,answer={answer},nth=1") as running:
         tpm = Tpm12(running.connection)
         with pytest.raises(TpmError) as refusal:
-            tpm.extend(16, b"x" * 20)
+            call(running.connection, 0xC1, 0x14, u32(16) + b"x" * 20)  # Tpm12 would ask again.
         assert refusal.value.rc == tpm12_rc
         assert tpm.pcr_read(16) == bytes(20)
         assert tpm.extend(16, b"x" * 20) != bytes(20)

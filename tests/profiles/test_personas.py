@@ -118,7 +118,10 @@ def test_list_filters_by_what_is_known():
     def names(*flags):
         return {one["name"] for one in json.loads(cli("profiles", "list", "--json", *flags).stdout)}
 
-    assert names("--has", "RSA3072", "--has", "ecc384") == {"stmicro-st33-1.512"} | {"stmicro-st33"}
+    assert names("--has", "RSA3072", "--has", "ecc384") == {
+        *("amd-ftpm-6.24", "nuvoton-npct75x-7.2.3.1"),
+        *("stmicro-st33", "stmicro-st33-1.512", "stmicro-st33-1.769"),
+    }
     lacking = names("--lacks", "TPM2_CreateLoaded", "--lacks", "aes256")
     assert "infineon-slb9665" in lacking
     assert not lacking & {CHIP, "infineon-slb9670-7.40", "infineon-slb9672", "instant"}

@@ -37,7 +37,7 @@ class Needs(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     limits: dict[_Word, _Count] = {}
 
 
-class Record(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+class Record(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False, eq=False):
     """One command."""
 
     seq: Annotated[int, msgspec.Meta(ge=0)]
@@ -65,6 +65,14 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=F
     refused: _Word | None = None
     mean_ms: _Amount | None = None
     inflated_ms: _Amount = 0.0
+
+    def __eq__(self, other: object) -> bool:
+        """Leave out `mean_ms`, which older traces lack, so that they too reprice to themselves."""
+        return isinstance(other, Record) and all(
+            getattr(self, name) == getattr(other, name)
+            for name in self.__struct_fields__
+            if name != "mean_ms"
+        )
 
     @property
     def work(self) -> Work:

@@ -89,7 +89,7 @@ def test_nv_is_refused_without_trying_the_owners_password(works20):
         Tpm2(connection).call(hierarchy_change_auth, sized(b"secret"), authorized=[OWNER])
         with pytest.raises(Error, match="owner has a password"):
             measured(connection, works20, ONCE)
-        assert not [record for record in connection.running.records() if record.rc]
+        assert {one.command for one in connection.running.records() if one.rc} == {"TPM2_TestParms"}
 
 
 class Saboteur(Relay):

@@ -121,7 +121,9 @@ def test_untimed_commands_are_marked_and_plausible(library, shipped, pricers):
 def test_loading_a_key_costs_most_of_wrapping_one(library, pricers):
     create, load = (library.work[Test(f"TPM2_{c}", "key=HMAC-SHA256")] for c in ("Create", "Load"))
     for name, pricer in pricers.items():
-        assert 0.5 < pricer.charge(load).time_ms / pricer.charge(create).time_ms < 1, name
+        load_ms, create_ms = (pricer.charge(work).time_ms for work in (load, create))
+        # Microsoft's limit of 100 ms, for an RSA key, caps a Load that is only assumed.
+        assert min(create_ms / 2, 90) < load_ms < create_ms, name
 
 
 @pytest.mark.parametrize(

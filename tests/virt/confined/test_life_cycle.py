@@ -169,18 +169,16 @@ def test_a_timed_vm_is_traced_changed_saved_and_restored(host):
 def test_extensions(host):
     host.run("install -D -m 644 /dev/stdin /etc/swtpm-timing/extensions/keys.py", EXTENSION)
     host.run("swtpm-timing attach myvm --extension keys")
-    if host.module == "apparmor":
-        host.run("virsh start --paused myvm")
-        runner = host.status("myvm")["counters"]["runner_pid"]
-        # It starts its worker once the extensions have loaded.
-        host.wait_for(f"grep -qs '^PPid:.{runner}$' /proc/*/status || [ ! -e /proc/{runner}/exe ]")
-        host.run("virsh resume myvm")
-        host.wait_for("grep -q TPM2_PCR_Extend /var/log/swtpm-timing/*[0-9a-f].jsonl")
-        assert "ecc_keygen_p256" in host.run("virsh suspend myvm; cat /var/log/swtpm-timing/*")
-        assert "swtpm-timing-extensions (enforce)" in host.run(f"cat /proc/{runner}/attr/current")
-        host.run("virsh destroy myvm")
-    else:
-        assert "not supported under SELinux" in host.refusal("virsh start --paused myvm")
+    host.run("virsh start --paused myvm")
+    runner = host.status("myvm")["counters"]["runner_pid"]
+    # It starts its worker once the extensions have loaded.
+    host.wait_for(f"grep -qs '^PPid:.{runner}$' /proc/*/status || [ ! -e /proc/{runner}/exe ]")
+    host.run("virsh resume myvm")
+    host.wait_for("grep -q TPM2_PCR_Extend /var/log/swtpm-timing/*[0-9a-f].jsonl")
+    assert "ecc_keygen_p256" in host.run("virsh suspend myvm; cat /var/log/swtpm-timing/*")
+    label = {"apparmor": "swtpm-timing-extensions (enforce)", "selinux": ":svirt_t:"}[host.module]
+    assert label in host.run(f"cat /proc/{runner}/attr/current")
+    host.run("virsh destroy myvm")
     host.run("swtpm-timing attach myvm --profile infineon-slb9670")
 
 
