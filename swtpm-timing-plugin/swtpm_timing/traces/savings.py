@@ -46,7 +46,7 @@ _WORDS = {
         "{calls_and_first} sessions of the same kind are started.",
         "Start one, and go on using it.",
     ),
-    "rsa-salt": ("{calls} sessions are salted with an RSA key.", "Salt them with a P-256 key."),
+    "rsa-salt": ("Sessions are salted with an RSA key.", "Salt them with a P-256 key."),
     "rsa-key": ("RSA keys are made or used in {commands}.", "Use ECC P-256 keys."),
     "hashing": ("{calls} commands hash data in the TPM.", "Hash in software."),
     "encryption": (
