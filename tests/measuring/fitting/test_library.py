@@ -201,6 +201,8 @@ def test_no_command_costs_less_than_a_part_of_its_work_unless_both_were_measured
             lesser, greater = (pricer.charge(library.work[test]) for test in pair)
             if lesser.time_ms > 1.001 * greater.time_ms:
                 work = library.work[pair[1]]
+                if name == "dtpm3-prime-pool" and "rsa_keygen_2048" in work.ops:
+                    continue  # Its primes are ready.
                 source = shipped[name].commands[work.command, work.variant].cost.source
                 assert refining.OUT_OF_ORDER in source or "no slower" in source, (name, pair)
 

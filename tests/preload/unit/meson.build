@@ -1,7 +1,7 @@
 cmocka = dependency('cmocka')
 
 foreach name, sources : {
-  'meter': [pricing_sources, meter_sources],
+  'meter': [pricing_sources, meter_sources, 'no-libtpms.c'],
   'price': pricing_sources,
 }
   test(
@@ -17,7 +17,7 @@ foreach name, sources : {
 endforeach
 
 # Only clang has libFuzzer. With any other compiler the target is just compiled, for the linter.
-fuzz_sources = files('fuzz-extension.c', 'fuzz-persona.c', 'fuzz.c')
+fuzz_sources = files('fuzz-extension.c', 'fuzz-persona.c', 'fuzz.c', 'no-libtpms.c')
 if meson.get_compiler('c').get_id() == 'clang'
   executable(
     'fuzz',

@@ -100,7 +100,7 @@ class Refiner:
 
     def _order(self, lesser: Test, greater: Test) -> None:
         low, high = self._charge(lesser), self._charge(greater)
-        if low.time_ms <= high.time_ms * (1 + _ROUNDING):
+        if low.time_ms <= high.time_ms * (1 + _ROUNDING) or self._draws_on_pool(greater):
             return
         basis = max("derived", low.basis, high.basis, key=BASES.index)
         stated = self._stated(greater)
@@ -113,6 +113,11 @@ class Refiner:
                 return
             cost = replace(stated.cost, source=f"{stated.cost.source}; {OUT_OF_ORDER} {lesser}")
             self._put(replace(stated, cost=cost))
+
+    def _draws_on_pool(self, test: Test) -> bool:
+        """Such a key needs no search for primes, so it may be quicker than a smaller one."""
+        costs = self.profile.costs
+        return any(op in costs and costs[op].pool_primes for op in self._known[test].ops)
 
     def _is_fixed(self, test: Test) -> bool:
         stated = self._stated(test)
