@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import shlex
 import shutil
 import socket
 import subprocess
@@ -163,9 +164,11 @@ def test_each_descriptor_has_three_objects_of_its_own(timed_tpm):
     )
 
 
-# The three libraries' own programs. A guest gets this host's copy of OpenSSL's.
+# The three libraries' own programs. A guest gets this host's copy of OpenSSL's. systemd-creds asks
+# for random bytes unless /run/systemd says that it has done so, so each side gets an empty one.
 BOTH_WAYS = f"""
     set -e
+    mkdir -p /run/systemd; mount -t tmpfs none /run/systemd
     export OPENSSL_CONF=/dev/null
     tpm2_pcrextend 7:sha256={"07" * 32}
     {SEAL} {UNSEAL}
@@ -184,13 +187,13 @@ def test_a_guests_kernel_sends_the_same_commands_in_the_same_order(lab, tmp_path
     request = testing.Request.of("instant", {}, tmp_path)
     with testing.vm(lab, request, {"files": ["openssl", "tpm2.so"]}, tmp_path / "test.py") as vm:
         device = "TPM2TOOLS_TCTI=device:/dev/tpmrm0 TPM2OPENSSL_TCTI=device:/dev/tpmrm0"
-        vm.run(f"export {device}; {BOTH_WAYS}")
+        vm.run(f"{device} unshare --mount sh -c {shlex.quote(BOTH_WAYS)}")
         in_guest = vm.records()
     Path("state").mkdir()
     subprocess.run(
         ["swtpm_setup", "--tpm2", "--tpmstate", "state", "--pcr-banks", "sha256"], check=True
     )
-    run(BOTH_WAYS, "--state", "state", profile="instant")
+    run(f"unshare --mount sh -c {shlex.quote(BOTH_WAYS)}", "--state", "state", profile="instant")
     _startup, *on_host, _shutdown = traces.read("trace")
 
     def sequence(records):
