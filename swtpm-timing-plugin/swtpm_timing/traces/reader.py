@@ -74,6 +74,9 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=F
             if name != "mean_ms"
         )
 
+    def __hash__(self) -> int:
+        return hash((self.seq, self.time))
+
     @property
     def work(self) -> Work:
         return Work(
