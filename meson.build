@@ -44,9 +44,11 @@ install_data('apt-packages.txt', install_dir: data_dir)
 subdir('swtpm-timing-plugin/preload')
 subdir('swtpm-timing-plugin/libvirt')
 subdir('swtpm-timing-plugin/exec')
+subdir('swtpm-timing-plugin/mldsa')
 if not get_option('wheel')
   subdir('swtpm-timing-plugin/environment')
 endif
 if get_option('tests')
+  subdir('tests/mldsa')
   subdir('tests/preload/unit')
 endif

@@ -15,11 +15,11 @@ from swtpm_timing import attestation
 from swtpm_timing.guests import machines
 from swtpm_timing.guests.guest import Guest
 from swtpm_timing.scenarios.run import Run
+from swtpm_timing.tpm import event_log
 
 from . import known_good
 from .appraisal import Appraiser, Evidence
 
-EVENT_LOG = "/sys/kernel/security/tpm0/binary_bios_measurements"
 IMA_LOG = "/sys/kernel/security/ima/binary_runtime_measurements"
 
 LOADED_BY_GRUB = {"kernel": "vmlinuz", "initrd": "initrd.img"}
@@ -101,7 +101,7 @@ def _boot(guest: Guest, start: Callable[[], None]) -> None:
 
 
 def collect(guest: Guest, quote: attestation.Quote) -> Evidence:
-    return Evidence(quote, guest.read(EVENT_LOG), guest.read(IMA_LOG))
+    return Evidence(quote, guest.read(event_log.PATH), guest.read(IMA_LOG))
 
 
 def _doctor(log: bytes, originals: list[bytes], digest: Callable[[bytes], bytes]) -> bytes:

@@ -6,12 +6,9 @@ with TPM2_Sign, what is signed is at most a digest.
 """
 
 from swtpm_timing.extension import Extension, Reason, Refusal, Request, Scheme, SigningKey, Tpm
-from swtpm_timing.extension.keys import mldsa_keys
 from swtpm_timing.tpm.tpm2 import Code, sized
 from swtpm_timing.tpm.tpm2_templates import SHA256
 from swtpm_timing.tpm.wire import u8, u32
-
-mldsa_keys()  # Without them, fail to load rather than fail a command.
 
 extension = Extension("2.0")
 

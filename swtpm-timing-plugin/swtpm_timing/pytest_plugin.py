@@ -42,8 +42,8 @@ def pytest_configure(config: pytest.Config) -> None:
     for marker in (
         "tpm_profile(*names, tpm_version, resource_manager, **options): the chips on which a test"
         " with timed_tpm or timed_vm runs",
-        "tpm_guest(files, packages, playbook, prepare, image, ssh_key, memory_mib,"
-        " kernel_arguments): what timed_vm holds",
+        "tpm_guest(files, packages, playbook, prepare, image, **more): what timed_vm holds, by"
+        " the keys of a study",
     ):
         config.addinivalue_line("markers", marker)
 

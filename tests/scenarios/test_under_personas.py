@@ -2,6 +2,7 @@
 
 import pytest
 
+from swtpm_timing.errors import Error
 from swtpm_timing.options import Options
 
 pytestmark = [pytest.mark.vm, pytest.mark.personas]
@@ -17,11 +18,21 @@ SCENARIOS = {
     "trusted-boot": {"baseline": False, "tamper": "nothing"},
     "voip": {"seconds": 1},
 }
+# `tpm2 create --key-context` needs a command that this chip lacks.
+REFUSED = {("pcr-race", "infineon-slb9665"): r"Esys_CreateLoaded\(0xB0143\)"}
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
 @pytest.mark.parametrize("chip", CHIPS)
-def test_it_works(run_scenario, name, chip):
-    result = run_scenario(name, chip, "2.0", SCENARIOS[name], Options(mode="account"), persona=True)
+def test_it_works_or_fails_where_the_chip_would(run_scenario, name, chip):
+    def run():
+        options = Options(mode="account")
+        return run_scenario(name, chip, "2.0", SCENARIOS[name], options, persona=True)
+
+    if (name, chip) in REFUSED:
+        with pytest.raises(Error, match=REFUSED[name, chip]):
+            run()
+        return
+    result = run()
     assert result.other_options == {"persona": True}
     assert result.tpm.charged_ms > 0

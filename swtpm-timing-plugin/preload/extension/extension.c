@@ -174,7 +174,10 @@ struct bytes extension_run(const struct settings *settings, bool tpm2, struct by
 {
     struct message message = {
         MESSAGE_RUN,
-        {request, extension_state(STATE_PERSISTENT), extension_state(STATE_VOLATILE)},
+        {request,
+         extension_state(STATE_PERSISTENT),
+         extension_state(STATE_VOLATILE),
+         {(const uint8_t *)settings->header, strlen(settings->header)}},
     };
 
     running.claim = claim_of(request);

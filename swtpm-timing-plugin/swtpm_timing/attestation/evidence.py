@@ -8,7 +8,6 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 from swtpm_timing.errors import Refused
 from swtpm_timing.tpm import public_rsa
-from swtpm_timing.tpm.wire import Reader
 
 MAX_REPLY_BYTES = 1 << 16
 
@@ -73,23 +72,6 @@ def results(reply: bytes) -> list[bytes]:
     if status != "ok":
         raise ValueError("it does not start with ok")
     return [bytes.fromhex(word) for word in words]
-
-
-class Fields(Reader):
-    """Reads a structure that a guest sent. Use it inside `parsing`."""
-
-    def take(self, size: int) -> bytes:
-        if size > len(self.rest):
-            raise ValueError("it is cut short")
-        return super().take(size)
-
-    def expect(self, wanted: bytes, otherwise: str) -> None:
-        if self.take(len(wanted)) != wanted:
-            raise ValueError(otherwise)
-
-    def end(self) -> None:
-        if self.rest:
-            raise ValueError("it has bytes left over")
 
 
 @contextmanager

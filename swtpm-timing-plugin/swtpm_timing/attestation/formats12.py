@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives import hashes, padding
 from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from swtpm_timing.attestation.evidence import Challenge, Fields, Quote, parsing, rsa_key
+from swtpm_timing.attestation.evidence import Challenge, Quote, parsing, rsa_key
 from swtpm_timing.errors import Refused
 from swtpm_timing.tpm import public_rsa
 from swtpm_timing.tpm.tpm12 import (
@@ -18,7 +18,7 @@ from swtpm_timing.tpm.tpm12 import (
     key_parameters,
     sized,
 )
-from swtpm_timing.tpm.wire import u16, u32
+from swtpm_timing.tpm.wire import Fields, u16, u32
 
 _MIGRATABLE = 0x2
 _AES_CBC = u32(6) + u16(0xFF)  # TPM_ALG_AES, and TrouSerS's scheme for CBC with padding

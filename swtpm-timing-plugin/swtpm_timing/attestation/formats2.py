@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from swtpm_timing.attestation.evidence import Challenge, Fields, Quote, parsing, rsa_key
+from swtpm_timing.attestation.evidence import Challenge, Quote, parsing, rsa_key
 from swtpm_timing.errors import Refused
 from swtpm_timing.tpm import public_rsa
 from swtpm_timing.tpm.tpm2 import sized
@@ -23,7 +23,7 @@ from swtpm_timing.tpm.tpm2_templates import (
     algorithm,
     name_of,
 )
-from swtpm_timing.tpm.wire import u16, u32
+from swtpm_timing.tpm.wire import Fields, u16, u32
 
 _GENERATED = b"\xffTCG"  # a restricted key signs nothing from outside that starts so
 _CERTIFY, _QUOTE = u16(0x8017), u16(0x8018)

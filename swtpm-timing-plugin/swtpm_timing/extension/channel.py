@@ -13,7 +13,7 @@ _HEADER = struct.Struct(f"={2 + _PART_COUNT}I")
 
 
 class Kind(IntEnum):
-    RUN = 1  # to the runner: command, persistent state, volatile state
+    RUN = 1  # to the runner: command, persistent state, volatile state, the trace's header
     RESULT = 2  # to the runner: the response to a CALL
     CALL = 3  # to the plugin: a command for libtpms
     DONE = 4  # to the plugin: response, persistent state, volatile state, counts of ops

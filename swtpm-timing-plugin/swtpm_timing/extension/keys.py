@@ -3,18 +3,15 @@
 import functools
 import secrets
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import cryptography
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa, utils
 
-from swtpm_timing.errors import Error
+from swtpm_timing.extension import mldsa
 from swtpm_timing.tpm.public_rsa import EXPONENT
-
-if TYPE_CHECKING:
-    from cryptography.hazmat.primitives.asymmetric import mldsa
 
 Scheme = Literal["p256", "ed25519", "mldsa44"]
 
@@ -22,7 +19,6 @@ Scheme = Literal["p256", "ed25519", "mldsa44"]
 _ECDSA = ec.ECDSA(hashes.SHA256())
 _SECRET_SIZE = 32
 _RELEASE = int(cryptography.__version__.partition(".")[0])  # Debian 12 has 38
-_MLDSA_RELEASE = 51
 
 
 @dataclass(frozen=True)
@@ -42,6 +38,8 @@ class SigningKey:
 
     @property
     def public(self) -> bytes:
+        if self.scheme == "mldsa44":
+            return _mldsa_keys(self.secret, mldsa.chosen)[0]
         key = _private(self).public_key()
         if isinstance(key, ec.EllipticCurvePublicKey):
             point = serialization.PublicFormat.UncompressedPoint
@@ -70,18 +68,6 @@ def rsa_private(key: RsaKey) -> rsa.RSAPrivateKey:
     return numbers.private_key(unsafe_skip_rsa_key_validation=True)
 
 
-def mldsa_keys() -> "tuple[type[mldsa.MLDSA44PrivateKey], type[mldsa.MLDSA44PublicKey]]":
-    """Return the classes of ML-DSA-44, or say why there are none."""
-    if _RELEASE < _MLDSA_RELEASE:
-        raise Error(
-            f"ML-DSA needs cryptography {_MLDSA_RELEASE}, and this is {cryptography.__version__}:"
-            " install swtpm-timing with pip"
-        )
-    from cryptography.hazmat.primitives.asymmetric import mldsa
-
-    return mldsa.MLDSA44PrivateKey, mldsa.MLDSA44PublicKey
-
-
 def new_signing_key(scheme: Scheme) -> SigningKey:
     if scheme == "p256":
         scalar = ec.generate_private_key(ec.SECP256R1()).private_numbers().private_value
@@ -90,6 +76,9 @@ def new_signing_key(scheme: Scheme) -> SigningKey:
 
 
 def sign(key: SigningKey, message: bytes) -> bytes:
+    if key.scheme == "mldsa44":
+        packed = _mldsa_keys(key.secret, mldsa.chosen)[1]
+        return mldsa.sign(mldsa.chosen, packed, message, secrets.token_bytes(mldsa.SEED_SIZE))
     private = _private(key)
     if isinstance(private, ec.EllipticCurvePrivateKey):
         halves = utils.decode_dss_signature(private.sign(message, _ECDSA))
@@ -98,25 +87,27 @@ def sign(key: SigningKey, message: bytes) -> bytes:
 
 
 def verifies(scheme: Scheme, public: bytes, message: bytes, signature: bytes) -> bool:
+    if scheme == "mldsa44":
+        return mldsa.verifies(mldsa.chosen, public, message, signature)
     try:
         if scheme == "p256":
             r, s = map(int.from_bytes, (signature[:_SECRET_SIZE], signature[_SECRET_SIZE:]))
             point = ec.EllipticCurvePublicKey.from_encoded_point(ec.SECP256R1(), public)
             point.verify(utils.encode_dss_signature(r, s), message, _ECDSA)
             return len(signature) == 2 * _SECRET_SIZE
-        kind = ed25519.Ed25519PublicKey if scheme == "ed25519" else mldsa_keys()[1]
-        kind.from_public_bytes(public).verify(signature, message)
+        ed25519.Ed25519PublicKey.from_public_bytes(public).verify(signature, message)
     except (InvalidSignature, ValueError):
         return False
     return True
 
 
 @functools.lru_cache(maxsize=16)
-def _private(
-    key: SigningKey,
-) -> "ec.EllipticCurvePrivateKey | ed25519.Ed25519PrivateKey | mldsa.MLDSA44PrivateKey":
+def _private(key: SigningKey) -> ec.EllipticCurvePrivateKey | ed25519.Ed25519PrivateKey:
     if key.scheme == "p256":
         return ec.derive_private_key(int.from_bytes(key.secret), ec.SECP256R1())
-    if key.scheme == "ed25519":
-        return ed25519.Ed25519PrivateKey.from_private_bytes(key.secret)
-    return mldsa_keys()[0].from_seed_bytes(key.secret)
+    return ed25519.Ed25519PrivateKey.from_private_bytes(key.secret)
+
+
+@functools.lru_cache(maxsize=16)
+def _mldsa_keys(seed: bytes, variant: str) -> tuple[bytes, bytes]:
+    return mldsa.generate(variant, seed)

@@ -7,6 +7,7 @@ command, and goes back with the response.
 
 import contextlib
 import functools
+import json
 import os
 import select
 import signal
@@ -17,7 +18,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from swtpm_timing.errors import Error
-from swtpm_timing.extension import channel, execution
+from swtpm_timing.extension import channel, execution, mldsa
 from swtpm_timing.extension.channel import Kind, Message
 from swtpm_timing.extension.execution import Loaded
 from swtpm_timing.pricing import OPS
@@ -40,7 +41,8 @@ def _transmit(plugin: socket.socket, serial: int, command: bytes) -> bytes:
 
 
 def _answer(plugin: socket.socket, owners: Mapping[int, Loaded], message: Message) -> None:
-    command, persistent, volatile, _ = message.parts
+    command, persistent, volatile, header = message.parts
+    mldsa.chosen = json.loads(b"{%s}" % header).get("mldsa_variant", mldsa.PLAIN)
     owner = owners[code_of(command)]
     transmit = functools.partial(_transmit, plugin, message.serial)
     try:

@@ -6,7 +6,7 @@ from pathlib import Path
 from swtpm_timing._support import processes
 from swtpm_timing._support.messages import Progress
 from swtpm_timing.errors import InputError
-from swtpm_timing.guests import cache, steps
+from swtpm_timing.guests import cache, images, steps
 
 VARIABLE = "SWTPM_TIMING_ACCELERATOR"
 QEMU = "qemu-system-x86_64"
@@ -15,7 +15,10 @@ _PROBE_S = 8
 
 
 def choose(kernel: Path, progress: Progress) -> str:
-    """Return "kvm" or "tcg". The answer is kept until the host reboots."""
+    """Return "kvm" or "tcg". The answer is kept until the host reboots.
+
+    A user's own image has no `kernel` to try, so the base image's stands in.
+    """
     if chosen := os.environ.get(VARIABLE, "").lower():
         if chosen not in ("kvm", "tcg"):
             raise InputError(f"{VARIABLE} must be kvm or tcg, not {chosen!r}")
@@ -24,8 +27,9 @@ def choose(kernel: Path, progress: Progress) -> str:
         return "tcg"
 
     def probe(folder: Path) -> None:
+        tried = kernel if kernel.exists() else images.build(progress=progress).folder / "vmlinuz"
         progress(f"Trying whether KVM works here, for at most {_PROBE_S} s")
-        (folder / "answer").write_text("kvm" if boots(kernel, "kvm", _PROBE_S) else "tcg")
+        (folder / "answer").write_text("kvm" if boots(tried, "kvm", _PROBE_S) else "tcg")
 
     boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
     return (cache.entry("accelerator", [boot_id], probe, progress) / "answer").read_text()

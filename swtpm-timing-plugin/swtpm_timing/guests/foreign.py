@@ -1,46 +1,49 @@
-"""A user's own qcow2 image. It boots itself, and lets root in by ssh."""
+"""A user's own image. It boots itself, and is never written."""
 
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from swtpm_timing._support.messages import Progress
-from swtpm_timing.errors import InputError
 from swtpm_timing.guests import cache, images, steps
-
-_MAGIC = b"QFI\xfb"
-_BACKING_FILE_OFFSET = slice(8, 16)
+from swtpm_timing.guests.disks import Disk
+from swtpm_timing.guests.logins import Login
 
 
 @dataclass(frozen=True)
-class Disk:
-    path: Path
-    ssh_key: Path
-    digest: str
+class OwnImage:
+    """`firmware` is as `images.FIRMWARE` has it. `variables` is a store of UEFI's variables."""
 
-    @classmethod
-    def of(cls, path: Path, ssh_key: Path) -> "Disk":
-        with path.open("rb") as file:
-            header = file.read(16)
-        if not header.startswith(_MAGIC):
-            raise InputError(f"{path} is not a qcow2 image: use `qemu-img convert -O qcow2`")
-        if any(header[_BACKING_FILE_OFFSET]):  # the digest would not cover it
-            raise InputError(f"{path} has a backing file: flatten it with `qemu-img convert`")
-        return cls(path, ssh_key, cache.file_digest(path))
+    disk: Disk
+    login: Login
+    firmware: str
+    variables: Path | None = None
+
+    @property
+    def settings(self) -> list[object]:
+        """What decides a run beside the disk. Empty for the only settings of the first release."""
+        variables = self.variables and cache.file_digest(self.variables)
+        values: list[object] = [self.firmware, variables, self.login.method, self.login.user]
+        return [] if values == ["bios", None, "ssh", "root"] else values
 
 
-def adopt(disk: Disk, progress: Progress) -> images.Image:
-    """Return an image made of a copy of the disk. The user's file is never written."""
+def adopt(own: OwnImage, progress: Progress) -> images.Image:
+    """Return an image made of a copy of the disk."""
+    disk, key = own.disk, own.login.key
+
+    def copy(folder: Path) -> None:
+        convert = ["qemu-img", "convert", "-f", disk.format, "-O", "raw"]
+        steps.run(f"Copying {disk.path.name}", [*convert, disk.path, folder / "disk.raw"], progress)
 
     def make(folder: Path) -> None:
-        convert = ["qemu-img", "convert", "-f", "qcow2", "-O", "raw"]
-        steps.run(f"Copying {disk.path.name}", [*convert, disk.path, folder / "disk.raw"], progress)
-        shutil.copyfile(disk.ssh_key, folder / "id_ed25519")  # ssh goes by content, not by name
-        (folder / "id_ed25519").chmod(0o600)
+        flat = cache.entry("disk", [disk.digest], copy, progress)
+        (folder / "disk.raw").hardlink_to(flat / "disk.raw")
         (folder / "digest").write_text(disk.digest)
         (folder / images.FOREIGN).touch()
-        # Only to find out whether KVM works.
-        shutil.copy(images.build(progress=progress).folder / "vmlinuz", folder)
+        (folder / images.FIRMWARE).write_text(own.firmware)
+        if own.variables:
+            shutil.copyfile(own.variables, folder / images.VARIABLES)
+        own.login.write_into(folder)
 
-    inputs = [disk.digest, cache.file_digest(disk.ssh_key)]
+    inputs = [disk.digest, key and cache.file_digest(key), *own.settings]
     return images.Image(cache.entry("foreign", inputs, make, progress))

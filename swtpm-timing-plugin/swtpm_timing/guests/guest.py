@@ -4,7 +4,7 @@ import re
 import shlex
 import subprocess
 import time
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,9 +19,15 @@ from swtpm_timing.virt.connection import connect
 
 TIMEOUT_S = 300.0
 
-_READY = b"swtpm-timing: guest ready"  # from guest-ready.service
-_PANIC = b"Kernel panic"
-_LOGIN_S = 20
+_READY = "swtpm-timing: guest ready"  # from guest-ready.service
+_GIVEN_UP = re.compile(
+    "Kernel panic|No bootable (?:device|option)|UEFI Interactive Shell|Security Violation"
+    "|You are in emergency mode|Dropping to a shell"
+)
+_ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\]\d+\x07")
+_LOGIN_S = 30
+_REFUSED_S = 90  # sshd may start before the key is there, or before users may log in
+_POWER_OFF_S = 120
 
 
 class Guest:
@@ -38,6 +44,7 @@ class Guest:
         self.address: str | None = None  # on the link between guests
         self.trace: Path | None = None  # None on stock swtpm
         self._ports: dict[int, int] = {}
+        self._earlier_boots_bytes = 0  # of the console
         self.ssh = Ssh(hardware.image, self.port(22), folder)
 
     @property
@@ -80,47 +87,90 @@ class Guest:
 
     def power_on(self) -> None:
         """Start a machine that has run nothing yet, and wait for its boot."""
-        virsh(self.uri, "resume", self.hardware.name)
+        self.start()
         self.wait_for_boot()
+
+    def start(self) -> None:
+        virsh(self.uri, "resume", self.hardware.name)
 
     def reboot(self) -> None:
         """Reset the machine, TPM included, and wait for it. The link between guests stays down."""
+        self.reset()
+        self.wait_for_boot()
+
+    def reset(self) -> None:
         self.run("sync")
         self.ssh.close()
-        boots = self.console.read_bytes().count(_READY)
+        self._earlier_boots_bytes = self.console.stat().st_size
         virsh(self.uri, "reset", self.hardware.name)
-        self.wait_for_boot(boots + 1)
 
-    def wait_for_boot(self, number: int = 1) -> None:
-        deadline = time.monotonic() + self.timeout_s
+    def power_off(self) -> None:
+        """Shut down in order: by a command, or else by the power button."""
+        if self.hardware.image.user:
+            with suppress(Error):  # The connection may end first.
+                self.run("poweroff")
+        else:
+            virsh(self.uri, "shutdown", self.hardware.name)
+        deadline = time.monotonic() + _POWER_OFF_S
+        while self.hardware.name in virsh(self.uri, "list", "--name").splitlines():
+            if time.monotonic() > deadline:
+                raise Error(f"the guest did not power off within {_POWER_OFF_S} s")
+            time.sleep(0.5)
+
+    def wait_for_boot(self) -> None:
+        self.log_in()
         if self.hardware.image.is_foreign:
-            self._wait_for_login(deadline)
-            return
-        while (console := self.console.read_bytes()).count(_READY) < number:
-            if _PANIC in console:
-                raise Error("the guest's kernel panicked")
+            self.run("timeout 120 systemctl is-system-running --wait || true")
+
+    def log_in(self) -> None:
+        """Wait until a guest that is booting lets us in."""
+        if self.hardware.image.is_foreign:
+            self._keep_trying_to_log_in()
+        else:
+            self.wait_for_console(_READY)
+            self.ssh.connect(self.timeout_s)
+
+    def wait_for_console(self, pattern: str) -> str:
+        """Return the first text of this boot's console that matches a regular expression."""
+        deadline = time.monotonic() + self.timeout_s
+        while not (found := re.search(pattern, text := self._console_text())):
+            _require_alive(text)
             if time.monotonic() > deadline:
                 raise Error(f"the guest did not boot within {self.timeout_s:g} s")
-            time.sleep(0.1)
-        self.ssh.connect(self.timeout_s)
+            time.sleep(0.05)
+        return found[0]
 
     def console_tail(self) -> str:
         """Return the end of the console log, for a message about a failure."""
-        lines = tail(self.console.read_bytes().decode(errors="replace"), 20) or "    (empty)"
+        lines = (
+            tail(_ESCAPES.sub("", self.console.read_bytes().decode(errors="replace")), 20)
+            or "    (empty)"
+        )
         return f"console of {self.hardware.name}:\n{lines}"
 
-    def _wait_for_login(self, deadline: float) -> None:
-        """A user's own image does not say when it is ready, so keep trying to log in."""
+    def _console_text(self) -> str:
+        text = self.console.read_bytes()[self._earlier_boots_bytes :].decode(errors="replace")
+        return _ESCAPES.sub("", text)
+
+    def _keep_trying_to_log_in(self) -> None:
+        """A user's own image does not say when sshd is ready."""
+        deadline = time.monotonic() + self.timeout_s
         while True:
             try:
-                self.ssh.connect(_LOGIN_S)
-                break
+                return self.ssh.connect(_LOGIN_S)
             except Error as error:
-                if "Permission denied" in str(error) or time.monotonic() > deadline:
-                    need = "the image must boot by BIOS, ask for DHCP, and let root in with ssh_key"
+                _require_alive(self._console_text())
+                if "Permission denied" in str(error):
+                    deadline = min(deadline, time.monotonic() + _REFUSED_S)
+                if time.monotonic() > deadline:
+                    need = "the image must ask for DHCP, run sshd, and accept its `login`"
                     raise Error(f"{error}\n{need}") from None
                 time.sleep(1)
-        self.run("timeout 120 systemctl is-system-running --wait || true")
 
     def _monitor(self, command: str) -> str:
         return virsh(self.uri, "qemu-monitor-command", self.hardware.name, "--hmp", command)
+
+
+def _require_alive(console: str) -> None:
+    if found := _GIVEN_UP.search(console):
+        raise Error(f"the guest did not boot: {found[0]}")

@@ -12,17 +12,28 @@ from pathlib import Path
 
 from swtpm_timing._support import paths
 from swtpm_timing._support.messages import Progress, quiet
+from swtpm_timing._support.stock import SYSTEM_PATH
 from swtpm_timing.errors import Error
 from swtpm_timing.guests import cache, mirror, steps
 
-RECIPE = paths.DATA / "vm-images" / "debian-12"
+RECIPES = paths.DATA / "vm-images"
+DEFAULT_BASE = "debian-12"
+SUITES = {DEFAULT_BASE: mirror.SUITE, "debian-13": "trixie"}
+RECIPE = RECIPES / DEFAULT_BASE  # all bases share its dpkg.cfg and root/
 ANSIBLE = paths.DATA / "ansible"
 
-FOREIGN = "foreign"  # a file that marks a user's own image
+# Files that only some images have.
+KEY = "id_ed25519"  # the private key that logs in
+FOREIGN = "foreign"  # marks a user's own image
+FIRMWARE = "firmware"  # of an image that boots itself: "bios", "uefi" or "secure-boot"
+VARIABLES = "variables.fd"  # UEFI's, if they are not to be OVMF's own
+USER = "user"  # who logs in, if not root
+SEED = "seed.img"  # for cloud-init
+CREDENTIALS = "credentials"  # for systemd: a line for each string of SMBIOS
 
 _DISK_SIZE = "4G"  # sparse
 _FOR_HOSTS = ("host.yml", "roles/swtpm_timing_host/")
-_SSH_FILES = ("id_ed25519", "known_hosts")
+_SSH_FILES = (KEY, "known_hosts")
 
 
 @dataclass(frozen=True)
@@ -38,7 +49,23 @@ class Image:
 
     @property
     def is_foreign(self) -> bool:
-        return (self.folder / FOREIGN).exists()
+        return self.has(FOREIGN)
+
+    @property
+    def firmware(self) -> str:
+        """Empty if QEMU is to load the kernel."""
+        return self.text(FIRMWARE) or ("bios" if self.is_foreign else "")
+
+    @property
+    def user(self) -> str | None:
+        """None if there is no way in."""
+        return (self.text(USER) or "root") if self.has(KEY) else None
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def text(self, name: str) -> str:
+        return (self.folder / name).read_text() if self.has(name) else ""
 
     def read(self, path: str) -> bytes:
         """Return a file as it was built, whatever a guest has done to its own copy of the disk."""
@@ -52,51 +79,64 @@ class Image:
 
 @dataclass(frozen=True)
 class Layer:
-    """What to add to the base image: packages, then a playbook that reads `inputs`."""
+    """What to add to a base image: packages, then a playbook that reads `inputs`.
+
+    The command `make_disk` then runs in the tree, and leaves a /disk.raw that boots by UEFI.
+    """
 
     name: str
     packages: Sequence[str] = ()
     playbook: Path | None = None
     inputs: Sequence[tuple[str, str]] = ()  # as `cache.contents` gives them
+    base: str = DEFAULT_BASE
+    make_disk: str = ""
 
 
 def build(layer: Layer | None = None, progress: Progress = quiet) -> Image:
     """Return the base image, or a layer over it, making whichever stages the cache lacks."""
-    base = _base(progress)
-    if layer is None or not (layer.packages or layer.playbook):
+    base = _base(layer.base if layer else DEFAULT_BASE, progress)
+    if layer is None or not (layer.packages or layer.playbook or layer.make_disk):
         return base
 
     def make(folder: Path) -> None:
         playbooks = [ANSIBLE / "packages.yml"] if layer.packages else []
         playbooks += [layer.playbook] if layer.playbook else []
         with _tree(base.folder, folder, progress) as root:
-            _provision(f"Provisioning {layer.name}", root, playbooks, layer.packages, progress)
+            if playbooks:
+                title = f"Provisioning {layer.name}"
+                _provision(title, root, layer.base, playbooks, layer.packages, progress)
+            if layer.make_disk:
+                _make_own_disk(layer.make_disk, root, folder, progress)
         (folder / "root.tar").unlink()  # nothing is built over a layer
         for name in _SSH_FILES:
             shutil.copy(base.folder / name, folder)
 
     inputs = [base.digest, list(layer.packages), list(layer.inputs)]
+    inputs += [layer.make_disk] if layer.make_disk else []
     return Image(cache.entry(f"image-{layer.name}", inputs, make, progress))
 
 
-def _base(progress: Progress) -> Image:
+def _base(name: str, progress: Progress) -> Image:
+    recipe = RECIPES / name
+
     def make(folder: Path) -> None:
-        with _tree(_bootstrap(progress), folder, progress) as root:
+        with _tree(_bootstrap(name, progress), folder, progress) as root:
             overlay = ["cp", "-rT", "--no-preserve=mode", f"{RECIPE}/root", str(root)]
             steps.run("Copying the guest's settings", overlay, quiet)
-            configure = ["chroot", str(root), "sh", "-c", (RECIPE / "configure").read_text()]
+            configure = ["chroot", str(root), "sh", "-c", (recipe / "configure").read_text()]
             steps.run("Configuring the guest", configure, progress)
             _make_ssh_keys(root, folder)
             title = "Installing TrouSerS and tpm2-tools with Ansible"
-            _provision(title, root, [ANSIBLE / "guest.yml"], (), progress)
+            _provision(title, root, name, [ANSIBLE / "guest.yml"], (), progress)
 
     for_guests = [file for file in cache.contents(ANSIBLE) if not file[0].startswith(_FOR_HOSTS)]
-    inputs = [cache.contents(RECIPE), for_guests]
+    inputs = [*map(cache.contents, dict.fromkeys([RECIPE, recipe])), for_guests]
     return Image(cache.entry("image", inputs, make, progress))
 
 
-def _bootstrap(progress: Progress) -> Path:
-    lines = (RECIPE / "packages.txt").read_text().splitlines()
+def _bootstrap(name: str, progress: Progress) -> Path:
+    suite = SUITES[name]
+    lines = (RECIPES / name / "packages.txt").read_text().splitlines()
     packages = [line for line in lines if line and not line.startswith("#")]
 
     def make(folder: Path) -> None:
@@ -108,12 +148,16 @@ def _bootstrap(progress: Progress) -> Path:
             *("--architectures=amd64", f"--include={','.join(packages)}"),
             *(f"--dpkgopt={RECIPE / 'dpkg.cfg'}", f"--aptopt={settings}"),
             '--customize-hook=rm "$1"/etc/apt/apt.conf.d/99mmdebstrap',
-            *(mirror.SUITE, f"{folder}/root.tar", *mirror.sources()),
+            *(suite, f"{folder}/root.tar", *mirror.sources(suite)),
         ]
-        steps.run("Building a Debian 12 guest with mmdebstrap, once", command, progress)
+        steps.run(
+            f"Building a {name.replace('-', ' ').title()} guest with mmdebstrap, once",
+            command,
+            progress,
+        )
         settings.unlink()
 
-    inputs = [mirror.SUITE, packages, (RECIPE / "dpkg.cfg").read_text()]
+    inputs = [suite, packages, (RECIPE / "dpkg.cfg").read_text()]
     return cache.entry("bootstrap", inputs, make, progress)
 
 
@@ -130,13 +174,28 @@ def _tree(parent: Path, folder: Path, progress: Progress) -> Iterator[Path]:
     (folder / "digest").write_text(cache.file_digest(archive))
     for name in ("vmlinuz", "initrd.img"):
         shutil.copyfile(root / name, folder / name)
-    mkfs: list[str | Path] = ["mke2fs", "-q", "-t", "ext4", "-O", "^has_journal", "-d", root]
-    steps.run("Making the disk", [*mkfs, folder / "disk.raw", _DISK_SIZE], progress)
+    if not (folder / "disk.raw").exists():
+        mkfs: list[str | Path] = ["mke2fs", "-q", "-t", "ext4", "-O", "^has_journal", "-d", root]
+        steps.run("Making the disk", [*mkfs, folder / "disk.raw", _DISK_SIZE], progress)
     shutil.rmtree(root)
 
 
+def _make_own_disk(command: str, root: Path, folder: Path, progress: Progress) -> None:
+    enter = ["unshare", "--mount-proc", f"--root={root}", "env", "-i", f"PATH={SYSTEM_PATH}"]
+    steps.run("Making the disk", [*enter, "sh", "-c", command], progress)
+    if not (root / "disk.raw").is_file():
+        raise Error(f"`{command}` made no /disk.raw")
+    (root / "disk.raw").rename(folder / "disk.raw")
+    (folder / FIRMWARE).write_text("uefi")
+
+
 def _provision(
-    title: str, root: Path, playbooks: list[Path], packages: Sequence[str], progress: Progress
+    title: str,
+    root: Path,
+    base: str,
+    playbooks: list[Path],
+    packages: Sequence[str],
+    progress: Progress,
 ) -> None:
     variables: dict[str, object] = {"ansible_connection": "tree", "ansible_host": str(root)}
     if packages:
@@ -146,16 +205,21 @@ def _provision(
     no_daemons.chmod(0o755)
     # Ansible's temporary files land beside the tree, and go with it if the build is cut short.
     program = ["env", f"TMPDIR={root.parent}", sys.executable, "-Pm", f"{__package__}.playbooks"]
-    with mirror.reachable_from(root):
+    with mirror.reachable_from(root, SUITES[base]):
         steps.run(title, [*program, json.dumps(variables), *playbooks], progress)
     no_daemons.unlink()
 
 
-def _make_ssh_keys(root: Path, folder: Path) -> None:
+def new_key(folder: Path) -> str:
+    """Give an image's folder a key for ssh, and return its public half."""
     keygen = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "swtpm-timing", "-f"]
-    steps.run("Making an ssh key", [*keygen, folder / "id_ed25519"], quiet)
+    steps.run("Making an ssh key", [*keygen, folder / KEY], quiet)
+    return (folder / f"{KEY}.pub").read_text()
+
+
+def _make_ssh_keys(root: Path, folder: Path) -> None:
     (root / "root/.ssh").mkdir(0o700, exist_ok=True)
-    (folder / "id_ed25519.pub").rename(root / "root/.ssh/authorized_keys")
+    (root / "root/.ssh/authorized_keys").write_text(new_key(folder))
     host_key = (root / "etc/ssh/ssh_host_ed25519_key.pub").read_text()
     (folder / "known_hosts").write_text(f"guest {host_key}")
 

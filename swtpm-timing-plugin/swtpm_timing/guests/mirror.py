@@ -50,7 +50,7 @@ def apt_settings() -> str:
 
 
 @contextmanager
-def reachable_from(root: Path) -> Iterator[None]:
+def reachable_from(root: Path, suite: str = SUITE) -> Iterator[None]:
     """Give a tree the host's mirror settings, and afterwards remove them and apt's downloads."""
     borrowed = root / "etc/apt/host"
     borrowed.mkdir()
@@ -58,7 +58,7 @@ def reachable_from(root: Path) -> Iterator[None]:
         shutil.copy(_HOST_CERTIFICATES, borrowed / "ca.crt")
     settings = root / "etc/apt/apt.conf.d/00host"
     settings.write_text(apt_settings() + 'Acquire::https::CaInfo "/etc/apt/host/ca.crt";\n')
-    (root / "etc/apt/sources.list").write_text("\n".join([*sources(), ""]))
+    (root / "etc/apt/sources.list").write_text("\n".join([*sources(suite), ""]))
     own = {name: (root / name).read_bytes() for name in ("etc/hosts", "etc/resolv.conf")}
     for name in own:
         shutil.copyfile(Path("/", name), root / name)

@@ -19,14 +19,16 @@ class Link:
     address: str | None = None
     addresses: Mapping[str, str] = field(default_factory=dict)  # of all guests, by name
     wires: Sequence[tuple[int, int]] = ()  # our port, their port
+    has_card: bool = True  # A boot may wait for an address on every card, and eth1 gets none.
 
     def qemu_arguments(self) -> list[str]:
         arguments = [
             *("-netdev", f"user,id={HOST_NETDEV},restrict=on,ipv6=off"),
             *("-device", f"virtio-net-pci,netdev={HOST_NETDEV},addr=0x10,romfile="),
-            *("-netdev", "hubport,id=link,hubid=0"),
-            *("-device", "virtio-net-pci,netdev=link,addr=0x11,romfile="),
         ]
+        if self.has_card:
+            arguments += ["-netdev", "hubport,id=link,hubid=0"]
+            arguments += ["-device", "virtio-net-pci,netdev=link,addr=0x11,romfile="]
         for ours, theirs in self.wires:
             ends = f"localaddr=127.0.0.1:{ours},udp=127.0.0.1:{theirs}"
             arguments += ["-netdev", f"socket,id=wire{ours},{ends}"]

@@ -1,5 +1,6 @@
 """Commands in a guest. They share one connection: a handshake costs an emulated CPU a second."""
 
+import shlex
 import subprocess
 import sys
 import time
@@ -29,6 +30,7 @@ class Ssh:
 
     def __init__(self, image: Image, port: int, folder: Path) -> None:
         self.port = port
+        self._user = image.user or "root"
         self._socket = folder / "ssh"
         self._master: subprocess.Popen[bytes] | None = None
         # ssh interprets spaces and % in a path, and the cache's path may have them.
@@ -54,7 +56,7 @@ class Ssh:
             *self.options,
             "-p",
             str(port),
-            "root@127.0.0.1",
+            f"{self._user}@127.0.0.1",
         ]
 
     def connect(self, timeout_s: float) -> None:
@@ -86,7 +88,7 @@ class Ssh:
     def spawn(self, command: str) -> Iterator["subprocess.Popen[bytes]"]:
         """Start a shell command with pipes to and from it; disconnect from it at the end."""
         pipe = subprocess.PIPE
-        arguments = [*self._ssh, "--", command]
+        arguments = [*self._ssh, "--", self._as_root(command)]
         with subprocess.Popen(arguments, stdin=pipe, stdout=pipe, stderr=pipe) as process:
             try:
                 yield process
@@ -96,7 +98,9 @@ class Ssh:
     def interact(self, command: str) -> int:
         """Run a shell command on this process's own streams, with a terminal if it has one."""
         terminal = ["-t"] if sys.stdin.isatty() else []
-        return subprocess.call([*self._ssh[:-1], *terminal, self._ssh[-1], "--", command])
+        return subprocess.call(
+            [*self._ssh[:-1], *terminal, self._ssh[-1], "--", self._as_root(command)]
+        )
 
     def run(self, command: str, stdin: bytes, timeout_s: float) -> bytes:
         with self.spawn(command) as process:
@@ -110,3 +114,7 @@ class Ssh:
         if process.returncode:
             raise CommandFailed(command, process.returncode, complaint)
         return stdout
+
+    def _as_root(self, command: str) -> str:
+        sudo = ["sudo", "--non-interactive", "--set-home", "sh", "-c", f"cd; {command}"]
+        return command if self._user == "root" else shlex.join(sudo)

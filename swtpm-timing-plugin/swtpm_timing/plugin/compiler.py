@@ -48,6 +48,8 @@ def compile_settings(profile: Profile, settings: Settings, tpm_version: str | No
         "faults": list(map(str, faults)),
         "bus_ms": bus_ms,
     }
+    if profile.mldsa_variant:
+        header["mldsa_variant"] = profile.mldsa_variant
     persona_lines: list[str] = []
     if settings.persona:
         persona = store.persona_of(profile)

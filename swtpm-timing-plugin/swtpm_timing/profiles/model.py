@@ -61,7 +61,7 @@ class CommandTime:
 
 @dataclass(frozen=True)
 class Memory:
-    """The working memory of one op. It is a published figure: nothing here measures memory."""
+    """The working memory of one op."""
 
     size_bytes: int
     basis: str
@@ -86,6 +86,7 @@ class Profile:
     ram_bytes: int | None = None
     persona: Persona | None = None
     inflated_ms: float = 0.0  # so much of each time may be the measuring host's, and not the chip's
+    mldsa_variant: str | None = None
 
     def has_room_for(self, op: str) -> bool:
         if self.ram_bytes is None or op not in self.memory:

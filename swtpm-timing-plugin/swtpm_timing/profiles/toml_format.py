@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from swtpm_timing._support.paths import MLDSA_LIBRARIES
 from swtpm_timing._support.tomlfile import Table
 from swtpm_timing.errors import InputError, suggestion
 from swtpm_timing.pricing import BASES, COMMANDS, OPS, TPM_VERSIONS, Work, spelling_of, version_of
@@ -17,7 +18,15 @@ MAX_QUANTILES = 200
 LABELS = ("vendor", "model", "firmware", "description")
 
 _WORK_OPS = [op for op in OPS if op not in ("command", "in_byte", "out_byte")]
-_HEAD_KEYS = ("format", "extends", "tpm_version", *LABELS, "ram_bytes", "inflated_ms")
+_HEAD_KEYS = (
+    "format",
+    "extends",
+    "tpm_version",
+    *LABELS,
+    "ram_bytes",
+    "inflated_ms",
+    "mldsa_variant",
+)
 _KEYS = (*_HEAD_KEYS, "sources", "costs", "commands", "memory", "persona")
 _FIGURE_KEYS = ("time_ms", "energy_mj", "quantiles_ms", "basis", "source")
 _KEYGEN_KEYS = ("distribution", "pool_primes")
@@ -43,6 +52,9 @@ def read(path: Path, resolve: Callable[[str], Profile]) -> Profile:
         memory={**base.memory, **_memory(file.table("memory"), sources)},
         ram_bytes=file.count("ram_bytes") if "ram_bytes" in file else base.ram_bytes,
         inflated_ms=file.number("inflated_ms") if "inflated_ms" in file else base.inflated_ms,
+        mldsa_variant=file.choice("mldsa_variant", MLDSA_LIBRARIES)
+        if "mldsa_variant" in file
+        else base.mldsa_variant,
         persona=persona_format.read(
             file.table("persona"), base.persona, lambda entry: _source(entry, sources)
         ),

@@ -11,7 +11,7 @@ from swtpm_timing.profiles import persona_format
 from swtpm_timing.profiles.model import CommandTime, Cost, Profile
 from swtpm_timing.profiles.toml_format import FORMAT, LABELS
 
-_INHERITED = ("tpm_version", *LABELS, "ram_bytes", "inflated_ms")
+_INHERITED = ("tpm_version", *LABELS, "ram_bytes", "inflated_ms", "mldsa_variant")
 _LIST_WIDTH = 96
 
 

@@ -22,6 +22,7 @@ from swtpm_timing.errors import Error
 from swtpm_timing.guests import foreign, images
 from swtpm_timing.guests.guest import Guest
 from swtpm_timing.scenarios import phase_marks
+from swtpm_timing.scenarios.boot.readiness import Ready
 from swtpm_timing.scenarios.definition import Scenario, Value
 from swtpm_timing.scenarios.run import Run
 from swtpm_timing.scenarios.without_vm import Host
@@ -61,10 +62,11 @@ class Application(Scenario):
     command: str
     archive: bytes
     own_layer: images.Layer
-    own_image: foreign.Disk | None
+    own_image: foreign.OwnImage | None
     in_vm: bool = True
     keeps_output: bool = False
     kept_files: tuple[str, ...] = ()
+    ready: Ready | None = None  # if its boot is measured
 
     def layer(self) -> images.Layer:
         return self.own_layer
@@ -83,7 +85,10 @@ class Application(Scenario):
             *(self.command, hashlib.sha256(self.archive).hexdigest()),
             *(guest.memory_mib, guest.kernel_arguments, guest.prepare),
             *(list(layer.packages), list(layer.inputs), layer.playbook and layer.playbook.name),
-            self.own_image and self.own_image.digest,
+            self.own_image and self.own_image.disk.digest,
+            *(self.own_image.settings if self.own_image else []),
+            *([] if layer.base == images.DEFAULT_BASE else [layer.base]),
+            *([self.ready] if self.ready else []),
             *([] if self.in_vm else ["without a VM"]),
             *(
                 ["keep", self.keeps_output, *self.kept_files]
@@ -99,6 +104,12 @@ class Application(Scenario):
         guest.run(_INSTALL, phase_marks.PROGRAM.read_bytes())
 
     def main(self, run: Run) -> None:
+        if self.ready:
+            run.boot(self.ready.kind, self.ready.value)
+        if self.command:
+            self._run_command(run)
+
+    def _run_command(self, run: Run) -> None:
         guest: Guest | Host = run.guest
         if isinstance(guest, Host):
             folder, marks = str(guest.files), str(guest.marks)
@@ -136,7 +147,7 @@ class Application(Scenario):
         lines = self._lines(process, run.guest.timeout_s)
         next(lines)
         kind, name = "trusted", FIRST_PHASE
-        seen: Counter[str] = Counter()
+        seen = Counter(span.name for span in run.spans)
         for _ in range(MAX_PHASES):
             seen[name] += 1
             unique = name if seen[name] == 1 else f"{name} ({seen[name]})"

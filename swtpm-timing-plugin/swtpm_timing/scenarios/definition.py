@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from swtpm_timing._support.tomlfile import Table
 from swtpm_timing.errors import InputError, suggestion
 from swtpm_timing.guests import cache, images
 from swtpm_timing.guests.domain import Hardware
+from swtpm_timing.guests.guest import Guest
 from swtpm_timing.guests.images import Layer
 from swtpm_timing.pricing import TPM_VERSIONS
 
@@ -29,6 +30,8 @@ _KEYS = (
     "guests",
     "parameters",
     "extensions",
+    "base",
+    "make_disk",
 )
 _PACKAGE = re.compile(r"[a-z0-9][a-z0-9+.-]+")
 
@@ -73,6 +76,8 @@ class GuestPlan:
     boot_loader: str = ""
     prepare_stdin: bytes = b""
     uses_tpm: bool = True
+    powered_off: bool = False  # when a run begins
+    boot: Callable[[Guest], object] | None = Guest.power_on  # the one before, for `prepare`
 
 
 @dataclass(frozen=True)
@@ -86,15 +91,17 @@ class Scenario:
     parameters: Mapping[str, Parameter]
     # By TPM version.
     extensions: Mapping[str, tuple[str, ...]] = field(default_factory=dict, kw_only=True)
+    base: str = field(default=images.DEFAULT_BASE, kw_only=True)
+    make_disk: str = field(default="", kw_only=True)
 
     def layer(self) -> Layer:
         """Return what the scenario adds to the base image. The host's side is no part of it."""
         playbook = min(self.folder.glob("playbook.y*ml"), default=None)
         if playbook is None:
-            return Layer(self.name, self.packages)
+            return Layer(self.name, self.packages, base=self.base, make_disk=self.make_disk)
         host_side = re.compile(r"scenario\.toml|[^/]*\.(py|md)|\.git/.*")
         inputs = [item for item in cache.contents(self.folder) if not host_side.fullmatch(item[0])]
-        return Layer(self.name, self.packages, playbook, inputs)
+        return Layer(self.name, self.packages, playbook, inputs, self.base, self.make_disk)
 
     def image(self, progress: Progress) -> images.Image:
         return images.build(self.layer(), progress)
@@ -164,7 +171,13 @@ def _scenario(folder: Path, table: Table) -> Scenario:
         guests=guests or {"guest": GuestPlan()},
         parameters={name: _parameter(name, one) for name, one in _named_tables(parameters)},
         extensions={version: tuple(extensions.texts(version)) for version in versions},
+        base=read_base(table),
+        make_disk=table.optional_text("make_disk") or "",
     )
+
+
+def read_base(table: Table) -> str:
+    return table.choice("base", images.SUITES) if "base" in table else images.DEFAULT_BASE
 
 
 def read_packages(table: Table) -> list[str]:
@@ -183,19 +196,22 @@ def read_memory_mib(table: Table, default: int = Hardware.memory_mib) -> int:
 
 
 def _guest(table: Table) -> GuestPlan:
-    table.allow_only(("memory_mib", "kernel_arguments", "prepare", "boot_loader", "uses_tpm"))
+    table.allow_only(
+        ("memory_mib", "kernel_arguments", "prepare", "boot_loader", "uses_tpm", "powered_off")
+    )
     plan = GuestPlan(
         memory_mib=read_memory_mib(table),
         kernel_arguments=table.optional_text("kernel_arguments") or "",
         prepare=table.optional_text("prepare") or "",
         boot_loader=table.optional_text("boot_loader") or "",
         uses_tpm=table.flag("uses_tpm", default=True),
+        powered_off=table.flag("powered_off", default=False),
     )
-    if plan.boot_loader and (plan.kernel_arguments or plan.prepare):
+    if plan.boot_loader and (plan.kernel_arguments or plan.prepare or plan.powered_off):
         raise table.error(
             "boot_loader",
-            "rules out kernel_arguments and prepare: the loader passes the arguments, and the"
-            " guest first boots in the run",
+            "rules out kernel_arguments and prepare, and powered_off: the loader passes the"
+            " arguments, and the guest first boots in the run",
         )
     return plan
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from swtpm_timing import traces
 from swtpm_timing.options import Options
+from swtpm_timing.scenarios.boot.units import Unit
 from swtpm_timing.scenarios.definition import Value
 from swtpm_timing.scenarios.run import Kind, Span
 
@@ -26,6 +27,8 @@ class Phase:
     tpm: traces.Summary | None
     seqs: dict[str, tuple[int, int]]  # by guest: its first command, and the one after its last
     time: float  # the host's Unix time at its start
+    units: list[Unit] = field(default_factory=list)  # of a boot's phase that systemd ran
+    critical_ms: float | None = None  # of a boot's phase: the charged time that it waited for
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ def phases(spans: Sequence[Span], files: Mapping[str, Path]) -> list[Phase]:
         other_ms = max(0.0, span.elapsed_ms - tpm.delivered_ms) if tpm else None
         seqs = {guest: (seqs.start, seqs.stop) for guest, seqs in span.seqs.items()}
         times = span.elapsed_ms, other_ms, tpm, seqs, span.time
-        done.append(Phase(span.name, span.kind, span.refusal, *times))
+        done.append(Phase(span.name, span.kind, span.refusal, *times, span.units, span.critical_ms))
     return done
 
 

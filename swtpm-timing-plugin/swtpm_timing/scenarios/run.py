@@ -12,6 +12,9 @@ from swtpm_timing._support.messages import Progress, printable, quiet
 from swtpm_timing.errors import Error, Refused
 from swtpm_timing.guests.guest import Guest
 from swtpm_timing.guests.ssh import CommandFailed
+from swtpm_timing.scenarios.boot import phases, watching
+from swtpm_timing.scenarios.boot.readiness import KINDS, Ready
+from swtpm_timing.scenarios.boot.units import Unit
 from swtpm_timing.tpm.wire import TpmError
 
 Kind = Literal["baseline", "trusted", "attack"]
@@ -27,6 +30,8 @@ class Span:
     seqs: dict[str, range] = field(default_factory=dict)  # of its TPM commands, by traced guest
     refusal: str | None = None
     time: float = field(default_factory=time.time)  # of its start, as traces give theirs
+    units: list[Unit] = field(default_factory=list)
+    critical_ms: float | None = None
 
 
 class Run:
@@ -81,6 +86,25 @@ class Run:
                 span.refusal = printable(found[0])
             else:
                 raise Error("the attack was not refused")
+
+    def boot(self, kind: str = Ready.kind, value: str = Ready.value) -> None:
+        """Power the first guest on, and make phases of its boot. See `Ready` for its end."""
+        if self.spans or self.current:
+            raise Error("a boot comes before any other phase")
+        if kind not in KINDS:
+            raise Error(f"a boot ends with one of {', '.join(KINDS)}, not with {kind!r}")
+        self._progress(phases.WHOLE)
+        self.current = Span(phases.WHOLE, "trusted")
+        seen = watching.watch(self.guest, Ready(kind, value))
+        parts = phases.of(seen)
+        for part in parts:
+            span = Span(part.name, "baseline" if part.name == phases.AFTER else "trusted")
+            span.time, span.elapsed_ms = part.start, (part.end - part.start) * 1000
+            span.seqs = {next(iter(self.guests)): part.seqs} if self.guest.trace else {}
+            span.units, span.critical_ms = part.units, part.critical_ms
+            self.spans.append(span)
+        self.metrics |= phases.checks(seen, parts)
+        self.current = None
 
     def check(self, holds: bool, otherwise: str) -> None:
         """End the run with a message unless something holds."""

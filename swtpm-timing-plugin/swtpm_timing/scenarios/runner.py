@@ -86,6 +86,7 @@ def prepare(
     tpm_version: str,
     progress: Progress = quiet,
     persona_of: profiles.Profile | None = None,
+    timeout_s: float = TIMEOUT_S,
 ) -> dict[str, machines.Saved]:
     """Return the scenario's saved guests, building and booting whatever the cache lacks."""
     image = scenario.image(progress)
@@ -98,7 +99,15 @@ def prepare(
         )
         chip = persona_of if guest.uses_tpm else None
         states[name] = machines.saved(
-            lab, hardware, guest.prepare, progress, guest.prepare_stdin, chip
+            lab,
+            hardware,
+            guest.prepare,
+            progress,
+            guest.prepare_stdin,
+            chip,
+            powered_off=guest.powered_off,
+            boot=guest.boot,
+            timeout_s=max(timeout_s, TIMEOUT_S),
         )
     return states
 
@@ -115,7 +124,7 @@ def execute(
     scenario, profile = plan.scenario, plan.profile
     if keep:
         keep.mkdir(parents=True, exist_ok=True)
-    states = prepare(lab, scenario, plan.tpm_version, progress, plan.persona_of)
+    states = prepare(lab, scenario, plan.tpm_version, progress, plan.persona_of, timeout_s)
     title = f"{scenario.name} on {profile.name if profile else 'stock swtpm'}"
     progress(f"{title}: restoring {', '.join(states)}")
     with ExitStack() as stack:
@@ -161,7 +170,9 @@ def shell(lab: Lab | None, plan: Plan, progress: Progress) -> int:
     with ExitStack() as stack:
         timing = _timing(stack, lab, plan) if scenario.guests[name].uses_tpm else None
         guest = stack.enter_context(machines.restored(lab, state, timing))
-        if state.hardware.boot_loader:
+        if not state.hardware.image.user:
+            raise InputError('this image has login = "none", and so no shell')
+        if not state.has_started:
             guest.power_on()
         if not isinstance(scenario, Application):
             return guest.ssh.interact("exec bash")

@@ -2,22 +2,26 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import yaml
 
 from swtpm_timing._support.textfile import read_text
 from swtpm_timing._support.tomlfile import Table
-from swtpm_timing.guests import cache, foreign, images
+from swtpm_timing.guests import cache, images
 from swtpm_timing.guests.domain import Hardware
 from swtpm_timing.scenarios import application
 from swtpm_timing.scenarios.application import Application
-from swtpm_timing.scenarios.definition import GuestPlan, read_memory_mib, read_packages
+from swtpm_timing.scenarios.boot.readiness import KINDS, Ready
+from swtpm_timing.scenarios.definition import GuestPlan, read_base, read_memory_mib, read_packages
+from swtpm_timing.studies import own_images
 from swtpm_timing.studies.store import MANIFEST
 
 GUEST_KEYS = (
     *("files", "packages", "playbook", "prepare"),
-    *("image", "ssh_key", "memory_mib", "kernel_arguments"),
+    *("base", "memory_mib", "kernel_arguments", *own_images.KEYS),
 )
 STUDY_KEYS = ("vm", "keep_output", "keep_files", *GUEST_KEYS)
 MAX_FILES = 20_000
@@ -67,7 +71,12 @@ def read(table: Table, sources: Sources, command: str) -> Application:
     for key in () if in_vm else GUEST_KEYS:
         if key in table and key not in ("files", "prepare"):
             raise table.error(key, "is for a VM, and cannot go with vm = false")
-    disk = _disk(table, sources)
+    disk = own_images.read(table, partial(sources.file, table), "boot" in table)
+    if disk:
+        sources.used.update(disk.disk.files)
+        for key in ("command", "prepare", "files") if disk.login.method == "none" else ():
+            if key in table:
+                raise table.error(key, 'needs a way in, and login is "none"')
     memory_mib = read_memory_mib(table, _FOREIGN_MEMORY_MIB if disk else Hardware.memory_mib)
     archive = application.pack(_files(table, sources))
     prepare = table.optional_text("prepare")
@@ -96,6 +105,33 @@ def read(table: Table, sources: Sources, command: str) -> Application:
     )
 
 
+def boots(table: Table, own: Application) -> dict[str, Application]:
+    """Return the application for its "first" boot, a "later" one, or each, as `boot` asks."""
+    where, guest = table.table("boot"), own.guests["guest"]
+    where.allow_only((*KINDS, "which"))
+    if not own.in_vm:
+        raise table.error("boot", "is for a VM, and cannot go with vm = false")
+    kinds = [kind for kind in KINDS if kind in where]
+    if kinds[1:]:
+        raise where.error(kinds[1], f"cannot go with {kinds[0]}: a boot ends in one way")
+    ready = Ready(kinds[0], where.text(kinds[0])) if kinds else Ready()
+    if own.own_image and own.own_image.login.method == "none" and ready.kind != "console":
+        raise where.error("console", 'missing; with login = "none", only the console can be seen')
+    plans = {
+        "first": replace(guest, powered_off=True, boot=None),
+        "later": replace(guest, powered_off=True, boot=ready.boot),
+    }
+    which = [one.lower() for one in where.texts("which")] or [*plans][bool(guest.prepare) :]
+    if not plans.keys() >= set(which):
+        raise where.error("which", 'must be "first", "later" or both')
+    if guest.prepare and "first" in which:
+        raise where.error("which", "`prepare` runs in the first boot, so only a later one is left")
+    return {
+        one: replace(own, ready=ready, tpm_versions=("2.0",), guests={"guest": plans[one]})
+        for one in which
+    }
+
+
 def _kept_files(table: Table) -> tuple[str, ...]:
     names = table.texts("keep_files")
     if len({Path(name).name for name in names} - {""}) < len(names):
@@ -121,7 +157,7 @@ def _files(table: Table, sources: Sources) -> dict[str, Path]:
 def _layer(table: Table, sources: Sources) -> images.Layer:
     packages = read_packages(table)
     if "playbook" not in table:
-        return images.Layer(application.NAME, packages)
+        return images.Layer(application.NAME, packages, base=read_base(table))
     playbook = sources.file(table, "playbook")
     _check_playbook(table, playbook)
     inputs = [
@@ -129,7 +165,7 @@ def _layer(table: Table, sources: Sources) -> images.Layer:
         for path in sources.under(table, "playbook", playbook.parent)
         if path != sources.origin
     ]
-    return images.Layer(application.NAME, packages, playbook, inputs)
+    return images.Layer(application.NAME, packages, playbook, inputs, read_base(table))
 
 
 def _check_playbook(table: Table, playbook: Path) -> None:
@@ -140,19 +176,6 @@ def _check_playbook(table: Table, playbook: Path) -> None:
         raise table.error("playbook", f"{playbook} is not valid YAML: {cause}") from None
     if not isinstance(plays, yaml.SequenceNode):
         raise table.error("playbook", f"{playbook} is not a list of plays")
-
-
-def _disk(table: Table, sources: Sources) -> foreign.Disk | None:
-    if "image" not in table:
-        if "ssh_key" in table:
-            raise table.error("ssh_key", "belongs to an `image`, and there is none")
-        return None
-    for key in ("packages", "playbook", "kernel_arguments"):
-        if key in table:
-            raise table.error(key, "cannot go with `image`, which is booted as it is")
-    disk, key_file = sources.file(table, "image"), sources.file(table, "ssh_key")
-    with table.blamed("image"):
-        return foreign.Disk.of(disk, key_file)
 
 
 def _walk(path: Path) -> Iterator[Path]:

@@ -20,6 +20,7 @@ def read(where: Table, planned: Sequence[tuple[Cell, Plan]]) -> Budget:
         scenario=_one_of(where, "scenario", {cell.workload.scenario for cell in cells}),
         profile=_one_of(where, "profile", {cell.profile for cell in cells if cell.profile}),
         phase=where.optional_text("phase"),
+        unit=where.optional_text("unit"),
         max_charged_ms=where.optional_number("max_charged_ms"),
         max_count=where.count("max_count") if "max_count" in where else None,
         may_be_missing=where.flag("may_be_missing", default=False),

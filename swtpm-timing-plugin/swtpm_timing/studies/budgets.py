@@ -17,14 +17,15 @@ def check(results: Results) -> list[Check]:
             cause = "no cell of the results is one that it covers"
             checks.append(Check(results.manifest.name, _title(budget, "cells"), "failed", cause))
         if (
-            budget.phase
+            (budget.phase or budget.unit)
             and covered
             and not any(_spent(budget, r) for rs in covered.values() for r in rs)
         ):
-            known = {
-                phase.name for runs in covered.values() for r in runs for phase in r.result.phases
-            }
-            cause = f"no run has a phase {budget.phase!r}{suggestion(budget.phase, known)}"
+            phases = [one for runs in covered.values() for r in runs for one in r.result.phases]
+            units = {unit.name or "" for phase in phases for unit in phase.units}
+            known = units if budget.unit else {phase.name for phase in phases}
+            hint = suggestion(budget.unit or budget.phase or "", known)
+            cause = f"no run has a {_place(budget)}{hint}"
             checks.append(_missing(budget, results.manifest.name, "phase", cause))
             continue
         for (workload, profile), runs in covered.items():
@@ -38,8 +39,12 @@ def _missing(budget: Budget, subject: str, what: str, cause: str) -> Check:
     )
 
 
+def _place(budget: Budget) -> str:
+    return f"unit {budget.unit!r} that used the TPM" if budget.unit else f"phase {budget.phase!r}"
+
+
 def _title(budget: Budget, quantity: str) -> str:
-    phase = f" in {budget.phase}" if budget.phase else ""
+    phase = "".join(f" in {place}" for place in (budget.unit, budget.phase) if place)
     return f"budget: {quantity} of {budget.command or 'all commands'}{phase}"
 
 
@@ -47,7 +52,7 @@ def _checks(budget: Budget, subject: str, runs: list[Finished]) -> Iterator[Chec
     for run in runs:
         allowed = "; to allow that, give the budget may_be_missing = true"
         if not _spent(budget, run):
-            cause = f"repeat {run.cell.repeat} has no phase {budget.phase!r}{allowed}"
+            cause = f"repeat {run.cell.repeat} has no {_place(budget)}{allowed}"
             yield _missing(budget, subject, "phase", cause)
         elif (
             not any(phase.tpm and phase.tpm.count for phase in run.result.phases)
@@ -70,7 +75,9 @@ def _checks(budget: Budget, subject: str, runs: list[Finished]) -> Iterator[Chec
 
 def _spent(budget: Budget, run: Finished) -> list[Summary]:
     """Return what counts against the budget: the whole run, or each time that its phase ran."""
-    summaries = [run.tpm]
-    if budget.phase:
-        summaries = [one.tpm for one in run.result.phases if budget.names(one.name) and one.tpm]
+    phases = [one for one in run.result.phases if not budget.phase or budget.names(one.name)]
+    summaries = [one.tpm for one in phases if one.tpm] if budget.phase else [run.tpm]
+    if budget.unit:
+        own = [unit.tpm for one in phases for unit in one.units if unit.may_be(budget.unit)]
+        summaries = [add_up(own)] if own else []
     return [add_up([one], budget.command) for one in summaries]

@@ -4,6 +4,7 @@ Only counts and charged time are compared, on repeats that had the same seed. Ne
 host or its load, so a difference is the workload's.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -41,9 +42,29 @@ class Change:
 
 
 @dataclass(frozen=True)
+class Growth:
+    """A phase of a workload that regressed, with more commands or time than before.
+
+    `unit` is the one of systemd's that grew most, if it is a phase of a boot.
+    """
+
+    subject: str
+    phase: str
+    unit: str | None
+    more_count: float
+    more_charged_ms: float
+
+    def __str__(self) -> str:
+        unit = f" ({self.unit})" if self.unit else ""
+        more = f"{self.more_count:+g} calls, {self.more_charged_ms:+.1f} ms"
+        return f"in the phase {self.phase}{unit}: {more}"
+
+
+@dataclass(frozen=True)
 class Comparison:
     changes: list[Change]
     checks: list[Check]
+    phases: list[Growth]
 
 
 def compare(old: Results, new: Results) -> Comparison:
@@ -54,6 +75,7 @@ def compare(old: Results, new: Results) -> Comparison:
             "OLD and NEW share no finished workload and profile: run one study file for both"
         )
     changes: list[Change] = []
+    phases: list[Growth] = []
     verdicts = checks.completeness(new)
     verdicts += [
         replace(c, name=f"in OLD, {c.name}") for c in checks.failed(checks.completeness(old))
@@ -69,9 +91,33 @@ def compare(old: Results, new: Results) -> Comparison:
         for cause in _unseen(before[key], after[key]):
             verdicts.append(Check(subject, "both ran alike", missing, cause + _ALLOWED))
         changes += [total, *commands]
-        detail = "; ".join(map(str, [*(one for one in commands if one.regression), total]))
+        grown = _growths(subject, before[key], after[key]) if total.regression else []
+        phases += grown
+        detail = "; ".join(map(str, [*grown, *(one for one in commands if one.regression), total]))
         verdicts.append(Check(subject, _NAME, "failed" if total.regression else "passed", detail))
-    return Comparison(changes, verdicts + budgets.check(new))
+    return Comparison(changes, verdicts + budgets.check(new), phases)
+
+
+def _growths(subject: str, old: list[Finished], new: list[Finished]) -> list[Growth]:
+    """Return the phases that grew, the most first. A run of one phase has nothing to tell apart."""
+    counts: defaultdict[str, float] = defaultdict(float)
+    times_ms: defaultdict[str, float] = defaultdict(float)
+    units_ms: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for sign, runs in zip((-1, 1), _paired(subject, old, new), strict=True):
+        weight = sign / len(runs)
+        for phase in (one for run in runs for one in run.result.phases):
+            if phase.kind == "trusted" and phase.tpm:
+                counts[phase.name] += weight * phase.tpm.count
+                times_ms[phase.name] += weight * phase.tpm.charged_ms
+                for unit in phase.units:
+                    units_ms[phase.name][unit.name or ""] += weight * unit.tpm.charged_ms
+    growths = []
+    for name in sorted(times_ms, key=lambda name: -times_ms[name]):
+        count, ms, units = round(counts[name], 6), round(times_ms[name], 6), units_ms[name]
+        if len(times_ms) > 1 and (count > 0 or ms > _ROUNDING_MS):
+            most = max(units, key=units.__getitem__, default=None)
+            growths.append(Growth(subject, name, most or None, count, ms))
+    return growths
 
 
 def _unseen(old: list[Finished], new: list[Finished]) -> Iterator[str]:

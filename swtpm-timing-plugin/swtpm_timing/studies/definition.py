@@ -191,6 +191,20 @@ def _value(top: Table, option: Option) -> Value:
 def _rows(listed: Table, name: str, sources: Sources, chips: list[Profile]) -> Iterator[_Row]:
     where = listed.table(_printable(listed, name, name))
     scenario = _scenario(listed, name, sources)
+    if "boot" not in where:
+        yield from _rows_of(listed, name, scenario, chips, {})
+        return
+    assert isinstance(scenario, Application)
+    if "boot" in where.table("parameters"):
+        raise where.table("parameters").error("boot", "is taken: it says which boot a workload is")
+    for which, own in applications.boots(where, scenario).items():
+        yield from _rows_of(listed, name, own, chips, {"boot": which})
+
+
+def _rows_of(
+    listed: Table, name: str, scenario: Scenario, chips: list[Profile], fixed: dict[str, Value]
+) -> Iterator[_Row]:
+    where = listed.table(name)
     versions = _versions(where, scenario, chips)
     if not versions:
         wanted = " or ".join(_own_versions(where, scenario))
@@ -204,7 +218,7 @@ def _rows(listed: Table, name: str, sources: Sources, chips: list[Profile]) -> I
         inputs_digest = hashlib.sha256(canonical([inputs, code])).hexdigest()
         # Stock swtpm has no extensions, and so cannot be the baseline of a scenario that needs one.
         columns = [*([] if extensions else [None]), *fitting]
-        for given in _grid(where, scenario):
+        for given in (fixed | values for values in _grid(where, scenario)):
             with listed.blamed(name):
                 plan = runner.plan(scenario, columns[0], version, given)
             shown = {key: plan.parameters[key] for key in given}
@@ -213,14 +227,18 @@ def _rows(listed: Table, name: str, sources: Sources, chips: list[Profile]) -> I
 
 def _scenario(listed: Table, name: str, sources: Sources) -> Scenario:
     where = listed.table(name)
-    where.allow_only(("command", "folder", *_SCENARIO_KEYS, *applications.STUDY_KEYS))
-    if "command" in where:
+    where.allow_only(("command", "boot", "folder", *_SCENARIO_KEYS, *applications.STUDY_KEYS))
+    if "command" in where or "boot" in where:
         if "folder" in where:
-            raise where.error("folder", "is for a scenario in Python; it cannot go with `command`")
-        return applications.read(where, sources, where.text("command"))
+            raise where.error(
+                "folder", "is for a scenario in Python; it cannot go with `command` or `boot`"
+            )
+        return applications.read(where, sources, where.optional_text("command") or "")
     for key in applications.STUDY_KEYS:
         if key in where:
-            raise where.error(key, "is for an application of your own, which needs a `command`")
+            raise where.error(
+                key, "is for an application of your own, which needs a `command` or a `boot`"
+            )
     if "folder" in where:
         folder = sources.path(where, "folder", where.text("folder"))
         sources.under(where, "folder", folder)

@@ -2,11 +2,12 @@
 
 import platform
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
+from pathlib import Path
 
 from swtpm_timing import traces
 from swtpm_timing._support import processes, requirements
@@ -19,6 +20,8 @@ from swtpm_timing.studies.definition import Study
 from swtpm_timing.studies.results import Cell, Outcome, Workload
 from swtpm_timing.studies.store import Store
 from swtpm_timing.virt.lab import Lab, temporary_lab
+
+_PRESSURE = Path("/proc/pressure/cpu")
 
 
 class Schedule:
@@ -67,38 +70,42 @@ def run(study: Study, results: Store, progress: Progress) -> None:
     schedule = Schedule(study, results, progress)
     if not schedule.waiting:
         return
-    with _lab_for(study, schedule.waiting) as lab:
+    with lab_for(study, schedule.waiting) as lab:
         while schedule.waiting:
             cell = schedule.waiting.pop(0)
-            _run_cell(lab, study, cell, results, progress)
+            run_cell(lab, study, cell, results, progress)
             schedule.report_on(cell)
 
 
 def run_one(study: Study, cell: Cell, results: Store, progress: Progress) -> None:
-    with _lab_for(study, [cell]) as lab:
-        _run_cell(lab, study, cell, results, progress)
+    with lab_for(study, [cell]) as lab:
+        run_cell(lab, study, cell, results, progress)
 
 
 def shell(study: Study, cell: Cell, progress: Progress) -> int:
-    with _lab_for(study, [cell]) as lab:
+    with lab_for(study, [cell]) as lab:
         return runner.shell(lab, study.plans[cell.id], progress)
 
 
-def _lab_for(study: Study, cells: Sequence[Cell]) -> AbstractContextManager[Lab | None]:
+def lab_for(study: Study, cells: Sequence[Cell]) -> AbstractContextManager[Lab | None]:
     if not any(study.plans[cell.id].in_vm for cell in cells):
         return nullcontext()
     requirements.require(requirements.GUESTS)
     return temporary_lab()
 
 
-def _run_cell(
-    lab: Lab | None, study: Study, cell: Cell, results: Store, progress: Progress
+def run_cell(
+    lab: Lab | None, study: Study, cell: Cell, results: Store, progress: Progress, jobs: int = 1
 ) -> None:
     plan = study.plans[cell.id]
     with results.filling(cell) as folder:
+        cpu_wait = _cpu_wait_from_now()
         try:
             if lab and plan.in_vm:
-                runner.prepare(lab, plan.scenario, plan.tpm_version, progress, plan.persona_of)
+                runner.prepare(
+                    lab, plan.scenario, plan.tpm_version, progress, plan.persona_of, study.timeout_s
+                )
+                cpu_wait = _cpu_wait_from_now()
                 result = runner.execute(lab, plan, timeout_s=study.timeout_s, keep=folder)
             else:
                 result = runner.execute_without_vm(plan, study.timeout_s, folder)
@@ -114,8 +121,23 @@ def _run_cell(
             finished_at=datetime.now(UTC).isoformat(timespec="seconds"),
             versions=versions,
             result=result,
+            jobs=jobs,
+            cpu_wait_percent=cpu_wait(),
         )
         store.write(folder / store.OUTCOME, outcome)
+
+
+def _cpu_wait_from_now() -> Callable[[], float | None]:
+    """Return a function for the percentage of the time since, in which a task waited for a CPU."""
+
+    def waited_s() -> float:
+        return int(_PRESSURE.read_text().split()[4].removeprefix("total=")) / 1e6
+
+    try:
+        start, before_s = time.monotonic(), waited_s()
+    except OSError:  # The kernel does not keep count.
+        return lambda: None
+    return lambda: round(100 * (waited_s() - before_s) / (time.monotonic() - start), 1)
 
 
 @cache

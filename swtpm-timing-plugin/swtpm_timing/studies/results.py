@@ -62,6 +62,7 @@ class Budget(msgspec.Struct, frozen=True):
     max_charged_ms: float | None = None
     max_count: int | None = None
     may_be_missing: bool = False
+    unit: str | None = None
 
     def names(self, phase: str) -> bool:
         """A phase that occurs again has a number after its name."""
@@ -102,6 +103,8 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     finished_at: str  # ISO 8601
     versions: dict[str, str]
     result: Result
+    jobs: int = 1  # how many cells ran at once
+    cpu_wait_percent: float | None = None  # of its time, in which a process of the host had to wait
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,23 @@ class Reader:
         return self.take(self.number(size_of_size))
 
 
+class Fields(Reader):
+    """Reads a structure that a guest sent. What is wrong with it raises ValueError."""
+
+    def take(self, size: int) -> bytes:
+        if size > len(self.rest):
+            raise ValueError("it is cut short")
+        return super().take(size)
+
+    def expect(self, wanted: bytes, otherwise: str) -> None:
+        if self.take(len(wanted)) != wanted:
+            raise ValueError(otherwise)
+
+    def end(self) -> None:
+        if self.rest:
+            raise ValueError("it has bytes left over")
+
+
 def call(connection: Connection, tag: int, code: int, body: bytes = b"") -> Reader:
     """Send a command and return what follows the header of its response, if it succeeded."""
     response = Reader(connection.transmit(frame(tag, code, body)))

@@ -3,7 +3,9 @@ import json
 import statistics
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
+import psutil
 import pytest
 from dilithium_py.ml_dsa import ML_DSA_44
 
@@ -11,8 +13,10 @@ from fixtures.cli import cli
 from interfaces.printed import assert_fields
 from swtpm_timing import profiles
 from swtpm_timing.errors import InputError, Refused
+from swtpm_timing.measuring import memory
 from swtpm_timing.options import Options
 from swtpm_timing.papers.designs.post_quantum import Algorithm, PostQuantumTpm, check_quote
+from swtpm_timing.papers.reproduce import post_quantum, post_quantum_memory
 from swtpm_timing.plugin import compiler
 from swtpm_timing.pricing import Work
 from swtpm_timing.tpm import swtpm
@@ -99,7 +103,7 @@ def test_a_quote_vouches_for_fresh_pcrs(tpm):
 
 
 def test_what_does_not_fit_fails_and_is_not_charged(tmp_path):
-    (tmp_path / "small.toml").write_text('format = 1\nextends = "mldsa-fast"\nram_bytes = 45000')
+    (tmp_path / "small.toml").write_text('format = 1\nextends = "mldsa-fast"\nram_bytes = 32768')
     with started(profiles.load(tmp_path / "small.toml")) as timed:
         tpm = PostQuantumTpm(timed.connection)
         assert refusal(tpm.sign, tpm.create(Algorithm.HYBRID), DIGEST) == RC_MEMORY
@@ -145,5 +149,33 @@ def test_reproduce_post_quantum():
     assert len(result["operations"]) == 15
     needs = {row["variant"]: row for row in result["variants"]}
     assert needs["H-ML-DSA"]["signature_bytes"] == 2420 + 64
-    assert needs["ML-DSA"]["least_ram_bytes"] == 44816 + 2560 + 2420
-    assert needs["H-ML-DSA_opt"]["least_ram_bytes"] == 5080 + 2560 + 2420
+    recorded = memory.recorded()
+    signing = recorded.of("mldsa", "plain", "sign").peak_bytes
+    assert needs["ML-DSA"]["least_ram_bytes"] == signing + 2560 + 2420
+
+    assert result["measured_here"]
+    for here, then in zip(result["peaks"], post_quantum_memory.peaks(recorded), strict=True):
+        assert here["massif_kib"] == pytest.approx(then.massif_kib, rel=0.1)
+    assert [claim["holds"] for claim in result["claims"][:4]] == [True] * 4
+
+
+def test_without_valgrind_the_recorded_figures_are_shown_as_such(monkeypatch):
+    monkeypatch.setattr(memory, "can_measure", lambda: False)
+    monkeypatch.setattr(post_quantum, "measure", lambda: ([], []))
+    said = cli("reproduce", "post-quantum", in_process=True).stdout
+    assert said.startswith("Recorded earlier, since this host has no Valgrind")
+    assert f"{memory.recorded().of('mldsa', 'smallest', 'sign').peak_bytes / 1024:.2f}" in said
+
+
+@pytest.mark.parametrize(("variant", "name"), memory.PROFILES.items())
+def test_the_profile_chooses_the_variant_and_swtpm_never_loads_it(variant, name):
+    with started(profiles.find(name)) as timed:
+        tpm = PostQuantumTpm(timed.connection)
+        tpm.sign(tpm.create(Algorithm.MLDSA), DIGEST)
+        own = psutil.Process(timed.process.pid)
+        loaded = [
+            [Path(one.path).name for one in process.memory_maps() if "libmldsa" in one.path]
+            for process in (own, *own.children(recursive=True))
+        ]
+        assert loaded == [[], [], [f"libmldsa-{variant}.so"]]
+        assert timed.trace.header["mldsa_variant"] == variant

@@ -13,6 +13,8 @@ from swtpm_timing.scenarios import definition, runner, wording
 from swtpm_timing.scenarios.results import Result
 from swtpm_timing.virt.lab import temporary_lab
 
+_WORDS = {True: "yes", False: "no", None: None}
+
 
 @click.group()
 def command() -> None:
@@ -115,6 +117,15 @@ def _print(result: Result) -> None:
             for tpm in [phase.tpm]
         ],
     )
+    if units := [(phase, unit) for phase in result.phases for unit in phase.units]:
+        click.echo()
+        output.print_table(
+            ("phase", "unit", "commands", "charged ms", "on critical path"),
+            [
+                (phase.name, unit.name, unit.tpm.count, unit.tpm.charged_ms, _WORDS[unit.critical])
+                for phase, unit in units
+            ],
+        )
     if result.tpm and result.tpm.commands:
         click.echo()
         output.print_table(

@@ -17,9 +17,9 @@ from swtpm_timing.traces.repricing import reprice
 VARIANTS = {
     "ECC": (Algorithm.ECDSA, "mldsa-fast"),
     "ML-DSA": (Algorithm.MLDSA, "mldsa-fast"),
-    "ML-DSA_opt": (Algorithm.MLDSA, "mldsa-low-memory"),
+    "ML-DSA_opt": (Algorithm.MLDSA, "mldsa-on-demand"),
     "H-ML-DSA": (Algorithm.HYBRID, "mldsa-fast"),
-    "H-ML-DSA_opt": (Algorithm.HYBRID, "mldsa-low-memory"),
+    "H-ML-DSA_opt": (Algorithm.HYBRID, "mldsa-on-demand"),
 }
 REAL_CHIP = "mldsa-qvault"
 

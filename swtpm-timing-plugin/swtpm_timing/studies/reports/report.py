@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from swtpm_timing import profiles
+from swtpm_timing.scenarios.boot.phases import CLOCK_ERROR
 from swtpm_timing.studies import budgets, checks
 from swtpm_timing.studies.checks import Check
 from swtpm_timing.studies.reports import findings, ranking, series, tally
@@ -19,6 +20,8 @@ from swtpm_timing.traces.savings import Finding
 from swtpm_timing.traces.units import listing
 
 FORMAT = 1
+
+_MOST_CPU_WAIT_PERCENT = 5
 
 
 @dataclass(frozen=True)
@@ -150,6 +153,14 @@ def _notes(results: Results, chips: dict[str, Chip]) -> Iterator[str]:
         yield "The guest ran on the host's CPU (KVM)."
     yield from _notes_on_options(runs)
     yield from _next_measurement(runs)
+    if errors_ms := [float(ms) for run in runs if (ms := run.result.metrics.get(CLOCK_ERROR))]:
+        yield (
+            f"The guest's clock was lined up with the trace to within {max(errors_ms):.0f} ms."
+            " Units and the critical path are inferred from systemd's journal. With a quicker CPU,"
+            " more of the chip's time may lie on that path."
+        )
+    if (jobs := max((run.outcome.jobs for run in runs), default=1)) > 1:
+        yield _note_on_jobs(runs, jobs)
     if len(hosts := sorted({run.outcome.host for run in runs})) > 1:
         yield (
             f"The cells ran on {listing(hosts)}. Charged times compare across hosts; elapsed times"
@@ -163,6 +174,20 @@ def _notes(results: Results, chips: dict[str, Chip]) -> Iterator[str]:
     for name, chip in chips.items():
         if name in digests and digests[name] != profiles.digest(chip.profile):
             yield f"{name} has changed since the run. The ranking and findings use it as it is now."
+
+
+def _note_on_jobs(runs: list[Finished], jobs: int) -> str:
+    stalled = max(run.outcome.cpu_wait_percent or 0 for run in runs)
+    is_known = all(run.outcome.cpu_wait_percent is not None for run in runs)
+    start = f"Up to {jobs} cells ran at once, which changes no command's charge."
+    if is_known and stalled <= _MOST_CPU_WAIT_PERCENT:
+        return f"{start} They seldom waited for a CPU, so elapsed times can be compared."
+    cause = (
+        f"Processes waited for a CPU for up to {stalled:.0f}% of a cell's time"
+        if is_known
+        else "This host does not say how long they waited for a CPU"
+    )
+    return f"{start} {cause}, so do not compare elapsed times or overheads."
 
 
 def _next_measurement(runs: list[Finished]) -> Iterator[str]:

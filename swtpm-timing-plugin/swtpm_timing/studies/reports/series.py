@@ -44,6 +44,16 @@ class CommandRow:
 
 
 @dataclass(frozen=True)
+class UnitRow:
+    """Means for one run, of what a boot's phase spent in one of systemd's units."""
+
+    name: str | None
+    count: float
+    charged_ms: float
+    critical_ms: float
+
+
+@dataclass(frozen=True)
 class PhaseRow:
     name: str
     kind: str
@@ -53,6 +63,8 @@ class PhaseRow:
     elapsed_ms: float
     charged_low_ms: float | None
     charged_high_ms: float | None
+    critical_ms: float | None
+    units: list[UnitRow]
 
 
 @dataclass(frozen=True)
@@ -153,6 +165,7 @@ def _phases(runs: Sequence[Finished]) -> list[PhaseRow]:
     rows = []
     for name, seen in by_name.items():
         traced = [(phase.tpm, phase.other_ms or 0.0) for _, phase in seen if phase.tpm]
+        critical = [phase.critical_ms for _, phase in seen if phase.critical_ms is not None]
         rows.append(
             PhaseRow(
                 name=name,
@@ -163,8 +176,21 @@ def _phases(runs: Sequence[Finished]) -> list[PhaseRow]:
                 elapsed_ms=_mean([_phase_ms(run, phase) for run, phase in seen]),
                 charged_low_ms=_mean([tpm.charged_low_ms for tpm, _ in traced]) if traced else None,
                 charged_high_ms=_mean([t.charged_high_ms for t, _ in traced]) if traced else None,
+                critical_ms=_mean(critical) if critical else None,
+                units=_units([phase for _, phase in seen]),
             )
         )
+    return rows
+
+
+def _units(repeats: Sequence[Phase]) -> list[UnitRow]:
+    units = [unit for phase in repeats for unit in phase.units]
+    rows = []
+    for name in dict.fromkeys(unit.name for unit in units):
+        own = add_up(unit.tpm for unit in units if unit.name == name)
+        critical = add_up(unit.tpm for unit in units if unit.name == name and unit.critical)
+        sums = own.count, own.charged_ms, critical.charged_ms
+        rows.append(UnitRow(name, *(round(total / len(repeats), 6) for total in sums)))
     return rows
 
 

@@ -111,6 +111,22 @@ def phases(series: Series) -> Table:
     )
 
 
+def boot(section: Section) -> Table:
+    """For each chip, a boot's phases and the units in them. Other workloads get no rows."""
+    rows = []
+    for series in section.series:
+        own = [row for row in series.phases if row.critical_ms is not None]
+        for number, row in enumerate(own):
+            figures = _count(row.count), _ms(row.charged_ms), _ms(row.critical_ms)
+            chip = "" if number else series.profile or ""
+            rows.append([chip, row.name, "", *figures, f"{row.other_ms or 0:,.0f}"])
+            for unit in row.units:
+                figures = _count(unit.count), _ms(unit.charged_ms), _ms(unit.critical_ms)
+                rows.append(["", "", unit.name or "not known", *figures, ""])
+    headers = ("profile", "phase", "unit", "commands", "charged ms", "on critical path", "guest ms")
+    return Table(headers, rows, labels=3)
+
+
 def commands(tpm: Tpm) -> Table:
     energy = tpm.charged_mj is not None
     return Table(

@@ -91,6 +91,7 @@ def _section(section: Section, style: Terminal, brief: bool) -> Iterator[str]:
     yield style.table(tables.answer(section))
     yield style.items(tables.first_findings(section))
     yield style.table(tables.overview(section))
+    yield style.table(tables.boot(section))
     yield style.table(tables.metrics(section))
     yield style.items([finding.text for finding in section.findings[tables.FIRST_FINDINGS :]])
     for series in section.series:

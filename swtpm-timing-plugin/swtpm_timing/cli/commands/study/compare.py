@@ -46,6 +46,9 @@ def _print(found: Comparison) -> None:
                 for change in changes
             ],
         )
+        for growth in found.phases:
+            if growth.subject == subject:
+                click.echo(printable(f"Grew {growth}"))
         click.echo()
     for check in found.checks:
         if check.verdict == "skipped":

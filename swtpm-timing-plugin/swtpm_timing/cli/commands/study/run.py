@@ -5,7 +5,7 @@ import click
 from swtpm_timing._support import outfile
 from swtpm_timing.cli import gate, output
 from swtpm_timing.errors import Error, InputError
-from swtpm_timing.studies import definition, execution, hosts, store
+from swtpm_timing.studies import definition, execution, hosts, jobs, store
 from swtpm_timing.studies.reports import report, text
 from swtpm_timing.studies.results import Cell
 
@@ -25,6 +25,14 @@ from swtpm_timing.studies.results import Cell
     type=click.Path(exists=True, path_type=Path),
     help="Run the cells on the hosts of this Ansible inventory, and none here.",
 )
+@click.option(
+    "-j",
+    "--jobs",
+    "at_once",
+    type=click.IntRange(1, 64),
+    default=1,
+    help="Run this many cells at once, here. The charges stay the same.",
+)
 @click.option("--again", is_flag=True, help="Run the finished cells again, too.")
 @click.option("--cell", "cell_id", metavar="ID", help="Run only this cell, even if it is finished.")
 @click.option(
@@ -37,6 +45,7 @@ def command(
     file: Path,
     folder: Path | None,
     inventory: Path | None,
+    at_once: int,
     again: bool,
     cell_id: str | None,
     shell: bool,
@@ -54,6 +63,8 @@ def command(
     if dry_run:
         _list(study, store.Store(folder), as_json)
         return
+    if inventory and at_once > 1:
+        raise InputError("--jobs is for this host: to give another two jobs, list it twice")
     if shell and not cell_id:
         raise InputError("--shell needs --cell; --dry-run lists the cells")
     if cell_id and shell:
@@ -67,6 +78,8 @@ def command(
             results.forget(cell)
         if others:
             hosts.run(study, results, others, output.progress)
+        elif at_once > 1:
+            jobs.run(study, results, at_once, output.progress)
         else:
             execution.run(study, results, output.progress)
         from swtpm_timing.studies.reports import page  # matplotlib is slow to load

@@ -1,0 +1,134 @@
+"""What a guest can tell of its boot. Times are seconds on its monotonic clock.
+
+A guest may lack any of the tools, or lie, so every part is optional and of a bounded size.
+"""
+
+import re
+import shlex
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import msgspec
+
+from swtpm_timing._support.messages import printable
+from swtpm_timing.guests.guest import Guest
+from swtpm_timing.tpm import event_log
+from swtpm_timing.tpm.event_log import Event
+
+_MAX_BYTES = 8 << 20
+_MAX_JOBS = 2000
+_MILESTONES = """
+systemctl show -p InitRDTimestampMonotonic -p UserspaceTimestampMonotonic
+dmesg | grep ' as init process'
+echo "ima=$(cat /sys/kernel/security/ima/runtime_measurements_count)"
+"""
+_JOBS = (
+    "journalctl --boot --output=json --no-pager _PID=1 JOB_TYPE=start JOB_TYPE=stop"
+    " --output-fields=UNIT,JOB_ID,JOB_RESULT,_SOURCE_REALTIME_TIMESTAMP"
+)
+_TPM_WORDS = re.compile("tpm|pcr|cryptsetup@|clevis|CredentialEncrypted|systemd-creds|measured-uki")
+_DOES_WORK = re.compile(r"^(?:Exec\w+|ConditionSecurity|\w+CredentialEncrypted)=.*", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Job:
+    """systemd starts or stops a unit. One that has nothing to run begins as it ends."""
+
+    unit: str
+    start_s: float
+    end_s: float
+
+
+@dataclass(frozen=True)
+class Account:
+    """`after` is the units' ordering, which is known only for user space."""
+
+    events: list[Event] | None = None
+    ima_entries: int | None = None
+    initrd_s: float | None = None
+    user_space_s: float | None = None
+    jobs: list[Job] = field(default_factory=list)
+    after: Mapping[str, set[str]] = field(default_factory=dict)
+    tpm_users: set[str] = field(default_factory=set)
+
+
+class _Entry(msgspec.Struct):
+    UNIT: str
+    JOB_ID: int
+    monotonic_us: int = msgspec.field(name="__MONOTONIC_TIMESTAMP")
+    received_us: int = msgspec.field(name="__REALTIME_TIMESTAMP")
+    sent_us: int = msgspec.field(name="_SOURCE_REALTIME_TIMESTAMP")
+    JOB_RESULT: str | None = None
+
+
+def ask(guest: Guest) -> Account:
+    events = None
+    with suppress(ValueError):
+        events = event_log.extends("2.0", _output(guest, f"cat {event_log.PATH}"))
+    milestones = _output(guest, _MILESTONES).decode(errors="replace")
+
+    def number(pattern: str, unit: float) -> float | None:
+        found = re.search(pattern, milestones)
+        return (float(found[1]) * unit or None) if found else None
+
+    init_s = number(r"\[ *(\d{1,9}\.\d+)\] Run /init ", 1)
+    user_space_s = number(r"UserspaceTimestampMonotonic=(\d{1,15})", 1e-6)
+    jobs = jobs_in(_output(guest, _JOBS))
+    late = sorted({job.unit for job in jobs if job.end_s >= (user_space_s or 0)})
+    services = shlex.join(unit for unit in late if unit.endswith(".service"))
+    shown = _output(guest, f"systemctl show -p Id -p After -- {shlex.join(late)}") if late else b""
+    files = _output(guest, f"systemctl cat -- {services}") if services else b""
+    return Account(
+        events=events,
+        ima_entries=round(number(r"ima=(\d{1,9})", 1) or 0) or None,
+        initrd_s=number(r"InitRDTimestampMonotonic=(\d{1,15})", 1e-6) or init_s,
+        user_space_s=user_space_s,
+        jobs=jobs,
+        after=_ordering(shown.decode(errors="replace")),
+        tpm_users=tpm_users({job.unit for job in jobs}, files.decode(errors="replace")),
+    )
+
+
+def jobs_in(journal: bytes) -> list[Job]:
+    """journald may get to a message seconds late, so its time is moved back to when it was sent."""
+    starts: dict[tuple[str, int], float] = {}
+    jobs = []
+    for line in journal.splitlines():
+        with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError, OverflowError):
+            entry = msgspec.json.decode(line, type=_Entry, strict=False)
+            time_s = (entry.monotonic_us - entry.received_us + entry.sent_us) / 1e6
+            start_s = starts.setdefault((entry.UNIT, entry.JOB_ID), time_s)
+            if entry.JOB_RESULT:
+                jobs.append(Job(printable(entry.UNIT)[:255], start_s, time_s))
+    return jobs[:_MAX_JOBS]
+
+
+def tpm_users(units: set[str], files: str) -> set[str]:
+    """Return the services whose name, or whose file as `systemctl cat` shows it, suggests a TPM."""
+    named = set()
+    for path, text in re.findall(
+        r"^# (/\S+)\n(.*?)(?=^# /\S+$|\Z)", files, re.MULTILINE | re.DOTALL
+    ):
+        if any(map(_TPM_WORDS.search, _DOES_WORK.findall(text))):
+            named |= {part.removesuffix(".d") for part in path.split("/")[-2:]}
+    return {
+        unit
+        for unit in units
+        if _TPM_WORDS.search(unit) or named & {unit, re.sub(r"@.*\.", "@.", unit)}
+    }
+
+
+def _ordering(shown: str) -> dict[str, set[str]]:
+    blocks = (dict(re.findall(r"^(\w+)=(.*)", one, re.MULTILINE)) for one in shown.split("\n\n"))
+    # systemctl quotes a name that has a backslash, and doubles that.
+    return {
+        one["Id"]: {name.strip('"').replace("\\\\", "\\") for name in one.get("After", "").split()}
+        for one in blocks
+        if "Id" in one
+    }
+
+
+def _output(guest: Guest, command: str) -> bytes:
+    bounded = f"{{ {command}\n}} 2>/dev/null | head -c {_MAX_BYTES}"
+    return guest.ssh.run(bounded, b"", guest.timeout_s)
