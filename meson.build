@@ -49,6 +49,7 @@ if not get_option('wheel')
   subdir('swtpm-timing-plugin/environment')
 endif
 if get_option('tests')
+  subdir('bench')
   subdir('tests/mldsa')
   subdir('tests/preload/unit')
 endif

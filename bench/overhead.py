@@ -10,9 +10,11 @@ from pathlib import Path
 from bench.common import GET_RANDOM, flat_profile
 from bench.result import Result
 from swtpm_timing import profiles
+from swtpm_timing.faults import Fault
 from swtpm_timing.options import Options
 from swtpm_timing.tpm import swtpm
 
+_FAULTS = [Fault("TPM2_Unseal", answer="retry"), Fault("*", stall_ms=1, nth=10**9)]
 _ROUNDS = 100
 _COMMANDS_A_ROUND = 300
 
@@ -28,7 +30,9 @@ def run() -> list[Result]:
             stack.enter_context(swtpm.started("2.0")),
             stack.enter_context(swtpm.started("2.0", flat_profile(0), trace=False)),
             stack.enter_context(swtpm.started("2.0", flat_profile(0))),
-            stack.enter_context(swtpm.started("2.0", with_persona, trace=False, persona=True)),
+            stack.enter_context(
+                swtpm.started("2.0", with_persona, trace=False, persona=True, faults=_FAULTS)
+            ),
         ]
         stock_us, timed_us, traced_us, persona_us = _round_trips_us(tpms)
         largest = max(map(profiles.find, profiles.names()), key=lambda one: len(one.commands))
@@ -38,9 +42,11 @@ def run() -> list[Result]:
             stock_mib, timed_mib = resident_mib(stock), resident_mib(timed)
     return [
         Result("round trip", stock_us, timed_us, "us", "<= 1.15 x", timed_us <= 1.15 * stock_us),
-        Result("round trip, traced", stock_us, traced_us, "us", "none", True),
         Result(
-            "round trip, persona",
+            "round trip, traced", stock_us, traced_us, "us", "<= 1.2 x", traced_us <= 1.2 * stock_us
+        ),
+        Result(
+            "round trip, persona and faults",
             stock_us,
             persona_us,
             "us",

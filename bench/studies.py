@@ -1,104 +1,71 @@
-"""What a study adds to each cell, and the report on a million commands."""
+"""What a study adds to each cell, with a VM and without; and four jobs beside one."""
 
 import os
-import subprocess
-import sys
 import tempfile
 import time
-from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
 
-import msgspec
-
+from bench import long_traces
+from bench.long_traces import CHIP
 from bench.result import Result
-from swtpm_timing import profiles
 from swtpm_timing.cli.output import warn
-from swtpm_timing.options import Options
 from swtpm_timing.scenarios import runner
 from swtpm_timing.studies import definition, execution, store
-from swtpm_timing.tpm import swtpm
-from swtpm_timing.tpm.tpm2 import Code, Tpm2
-from swtpm_timing.tpm.tpm2_templates import storage
 from swtpm_timing.virt.lab import temporary_lab
 
-CHIP = "infineon-slb9670-7.85"
-COMMANDS = 1_000_000
-STUDY = f"""
+_NOTHING = f'format = 1\nprofiles = ["{CHIP}"]\n[scenarios.nothing]\ncommand = "true"\n'
+# Two repeats on five chips and on stock swtpm, of a workload that mostly waits.
+_WAITING = """
 format = 1
-profiles = ["{CHIP}"]
-[scenarios.nothing]
-command = "true"
+repeats = 2
+profiles = [
+    "infineon-slb9665", "infineon-slb9670", "infineon-slb9672", "nuvoton-npct75x", "stmicro-st33",
+]
+[scenarios.keys]
+vm = false
+command = "for _ in $(seq 15); do tpm2 createprimary -Q -G ecc -c key.ctx; done"
 """
 
 
 def run() -> list[Result]:
     with tempfile.TemporaryDirectory() as scratch:
-        return [*_cells(Path(scratch)), *_long_trace(Path(scratch))]
+        results = [_added(Path(scratch, "bare"), "vm = false", 0.3), *_jobs(Path(scratch))]
+        if os.geteuid():
+            warn("left out the cells in VMs, which need root: sudo ./run bench studies")
+            return results
+        return [*results, _added(Path(scratch, "vms"), "vm = true", 10)]
 
 
-def _cells(folder: Path) -> list[Result]:
-    if os.geteuid():
-        warn("left out the cells, which need root: sudo ./run bench studies")
-        return []
-    (folder / "study.toml").write_text(STUDY)
-    study = definition.load(folder / "study.toml")
+def _added(folder: Path, key: str, most_s: float) -> Result:
+    folder.with_suffix(".toml").write_text(_NOTHING + key)
+    study = definition.load(folder.with_suffix(".toml"))
     plan = next(iter(study.plans.values()))
-    with temporary_lab() as lab:
-        runner.prepare(lab, plan.scenario, plan.tpm_version)
+    if plan.in_vm:
+        with temporary_lab() as lab:
+            runner.prepare(lab, plan.scenario, plan.tpm_version)
     marks = [time.monotonic()]
-    with store.opened(folder / "results", study.manifest) as results:
+    with store.opened(folder, study.manifest) as results:
         execution.run(study, results, lambda _done: marks.append(time.monotonic()))
     added_s: dict[str | None, list[float]] = {None: [], CHIP: []}
     for run, start, end in zip(results.results().finished, marks[:-1], marks[1:], strict=True):
         own_s = sum(phase.elapsed_ms for phase in run.result.phases) / 1000
         added_s[run.cell.profile].append(end - start - own_s)
     stock, timed = median(added_s[None]), median(added_s[CHIP])
-    name = "a study's cell, beyond its workload, median"
-    return [Result(name, stock, timed, "s", "<= 10", max(stock, timed) <= 10)]
+    name = f"a cell with {key}, beyond its workload"
+    return Result(name, stock, timed, "s", f"<= {most_s}", max(stock, timed) <= most_s)
 
 
-def _long_trace(folder: Path) -> list[Result]:
-    trace, page = folder / "long.jsonl", folder / "long.html"
-    _write_trace(trace)
-    results = [
-        *_timed("summary of a million commands", 15, "trace", "summary", trace),
-        # This one reads the trace twice, prices it on every chip, and draws.
-        *_timed("HTML report on them", 30, "study", "report", trace, "-o", page),
-    ]
-    page_mib = page.stat().st_size / 2**20
-    return [*results, Result("the report's page", None, page_mib, "MiB", "< 5", page_mib < 5)]
-
-
-def _timed(name: str, most_s: int, *arguments: str | Path) -> list[Result]:
-    start = time.monotonic()
-    command = [sys.executable, "-m", "swtpm_timing", *map(str, arguments)]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, process.returncode, usage = os.wait4(process.pid, 0)
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, command)
-    seconds, peak_mib = time.monotonic() - start, usage.ru_maxrss / 1024
+def _jobs(folder: Path) -> list[Result]:
+    (folder / "waiting.toml").write_text(_WAITING)
+    seconds, charges = [], []
+    for jobs in "14":
+        line = ("study", "run", folder / "waiting.toml", "--jobs", jobs, "-o", folder / jobs)
+        seconds.append(long_traces.timed(*line)[0])
+        charges.append([run.tpm.charged_ms for run in store.load(folder / jobs).finished])
+    one, four = seconds
+    differing = sum(a != b for a, b in zip(*charges, strict=True))
     return [
-        Result(f"{name}, time", None, seconds, "s", f"< {most_s}", seconds < most_s),
-        Result(f"{name}, memory", None, peak_mib, "MiB", "< 300", peak_mib < 300),
+        Result("12 cells with --jobs 4, beside 1", one, four, "s", "<= 1/3", four <= one / 3),
+        Result("cells whose charges differ", None, differing, "of 12", "0", not differing),
     ]
-
-
-def _write_trace(path: Path) -> None:
-    """Repeat a real run's commands, one after another at the chip's pace."""
-    with swtpm.started("2.0", profiles.find(CHIP), Options(mode="account")) as running:
-        tpm = Tpm2(running.connection)
-        tpm.flush(tpm.create_primary(storage("ECC-NIST_P256")))
-        for size in range(1, 33):
-            tpm.call(Code.GetRandom, size.to_bytes(2))
-            tpm.properties(0x100, size)
-        header, records = running.trace.header, running.records()[1:]
-    now = records[0].time
-    with path.open("wb") as file:
-        file.write(msgspec.json.encode(header) + b"\n")
-        for seq, record in enumerate(islice(cycle(records), COMMANDS), 1):
-            line = msgspec.structs.replace(
-                record, seq=seq, time=round(now, 6), delivered_ms=record.charged_ms
-            )
-            file.write(msgspec.json.encode(line) + b"\n")
-            now += (record.charged_ms + 1) / 1000

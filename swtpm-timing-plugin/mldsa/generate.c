@@ -50,6 +50,7 @@ static void write_t(uint8_t *public_key, uint8_t *private_key)
             pack(private_key + PRIVATE_T0(row), i, T0_BITS, half - (t - (t1 << D)));
         }
     }
+    wipe_below();
     wipe(&work, sizeof work);
 }
 
@@ -61,4 +62,5 @@ void mldsa_generate(uint8_t public_key[MLDSA_PUBLIC_SIZE], uint8_t private_key[M
     write_t(public_key, private_key);
     reveal(public_key, MLDSA_PUBLIC_SIZE);
     hash_public_key(private_key + PRIVATE_TR, public_key);
+    wipe_below();
 }

@@ -4,9 +4,9 @@
  * Runs create, sign and verify for P-256, for Ed25519, and for each library of ML-DSA alone and
  * with Ed25519. The curves are OpenSSL's. Each line is: SCHEME LIBRARY OPERATION FIGURE.
  *
- * For `time` the figure is the mean microseconds. For `memory`, run this under massif: each
- * operation has a process of its own, whose id is the figure. A ballast on the heap and on the
- * stack puts that process's peak inside its operation. Subtract the peak of the scheme `nothing`.
+ * For `time` the figure is the mean microseconds. For `memory`, run this under massif: the figure
+ * is the ids of two processes, of which the first does the operation and the second nothing. A
+ * ballast on the heap and on the stack puts the peak of each at that point.
  */
 #include <dlfcn.h>
 #include <err.h>
@@ -111,7 +111,7 @@ __attribute__((noinline)) static void run(const struct scheme *scheme, enum oper
     ballast[1] = ballast[0];
 }
 
-static double run_in_a_child(const struct scheme *scheme, enum operation operation)
+static int run_in_a_child(const struct scheme *scheme, enum operation operation)
 {
     static void *volatile ballast;
     int status = 1;
@@ -138,7 +138,7 @@ static double cpu_us(void)
 /* Every scheme gets the same messages, so the variants of ML-DSA make the same attempts. */
 static void measure(const struct scheme *scheme, const char *library, bool is_for_massif)
 {
-    double figures[OPERATION_COUNT] = {0};
+    double mean_us[OPERATION_COUNT] = {0};
 
     for (int count = 0; count < (is_for_massif ? 1 : TIMED_RUNS); count++) {
         memcpy(message, &count, sizeof count);
@@ -146,14 +146,18 @@ static void measure(const struct scheme *scheme, const char *library, bool is_fo
             double start_us = cpu_us();
 
             run(scheme, operation);
-            figures[operation] += (cpu_us() - start_us) / TIMED_RUNS;
+            mean_us[operation] += (cpu_us() - start_us) / TIMED_RUNS;
         }
     }
     for (enum operation operation = CREATE; operation < OPERATION_COUNT; operation++) {
-        double figure = is_for_massif ? run_in_a_child(scheme, operation) : figures[operation];
+        const struct scheme nothing = {0};
 
-        dprintf(STDOUT_FILENO, "%s %s %s %.1f\n", scheme->name, library, operation_names[operation],
-                figure);
+        dprintf(STDOUT_FILENO, "%s %s %s ", scheme->name, library, operation_names[operation]);
+        if (is_for_massif)
+            dprintf(STDOUT_FILENO, "%d,%d\n", run_in_a_child(scheme, operation),
+                    run_in_a_child(&nothing, operation));
+        else
+            dprintf(STDOUT_FILENO, "%.1f\n", mean_us[operation]);
     }
 }
 
@@ -180,7 +184,6 @@ int main(int argc, char **argv)
         run_curve(&p256, operation);
         run_curve(&ed25519, operation);
     }
-    measure(&(struct scheme){"nothing", NULL, NULL}, "-", is_for_massif);
     measure(&(struct scheme){"p256", &p256, NULL}, "-", is_for_massif);
     measure(&(struct scheme){"ed25519", &ed25519, NULL}, "-", is_for_massif);
     for (int i = 2; i < argc; i++) {

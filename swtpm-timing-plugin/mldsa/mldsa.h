@@ -1,7 +1,7 @@
 /*
  * ML-DSA-44, written from FIPS 204. It is for experiments, and has not been audited.
  *
- * It uses no heap, and nothing of the C library but memcpy, memcmp and memset. storage.h describes
+ * It uses no heap, and of the C library only what copies, compares and fills. storage.h describes
  * its three variants, whose outputs are the same.
  */
 #pragma once

@@ -24,9 +24,26 @@ static inline uint32_t revealed(uint32_t value)
     return value;
 }
 
-/* C cannot reach the copies that a compiler leaves in registers, or spills from them. */
 static inline void wipe(void *bytes, size_t size)
 {
     for (volatile uint8_t *byte = bytes; size; size--)
         *byte++ = 0;
+}
+
+static inline void wipe_a_frame(void)
+{
+    uint8_t frame[640];
+
+    wipe(frame, sizeof frame);
+}
+
+/*
+ * Overwrites what the functions that have returned spilled from registers. That is the most that C
+ * can do: it cannot reach the registers, nor know how deep those functions went.
+ */
+static inline void wipe_below(void)
+{
+    void (*volatile not_inlined)(void) = wipe_a_frame;
+
+    not_inlined();
 }

@@ -160,5 +160,6 @@ void mldsa_sign(uint8_t signature[MLDSA_SIGNATURE_SIZE],
     }
     write_hints(&work, signature + SIGNATURE_HINTS);
     reveal(signature, MLDSA_SIGNATURE_SIZE);
+    wipe_below();
     wipe(&work, sizeof work);
 }

@@ -68,6 +68,7 @@ price = shared_module(
   'swtpm-timing-price',
   pricing_sources,
   'price/api.c',
+  'price/totals.c',
   gnu_symbol_visibility: 'hidden',
   install: true,
   install_dir: package_dir / 'lib',

@@ -1,17 +1,42 @@
-"""The entry point. It is outside `cli`, whose import fails if a library is missing."""
+"""The entry point. It is outside `cli`, whose import is slow, and fails if a library is missing."""
 
+import os
 import sys
+import time
 
-from swtpm_timing._support import requirements
+from swtpm_timing._support import remembered
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["run"]:
+        from swtpm_timing.plugin import relaunch
+
+        relaunch.again(sys.argv[2:])
     try:
+        if sys.argv[1:] in (["--help"], ["-h"]):
+            print(_help())
+            return
         from swtpm_timing import cli
 
         cli.main()
     except ImportError as error:
+        from swtpm_timing._support import requirements
+
         sys.exit(f"swtpm-timing: {requirements.explain(error)}")
+
+
+def _help() -> str:
+    width = os.environ.get("COLUMNS") or (os.isatty(1) and os.get_terminal_size(1).columns)
+    key, began_ns = repr([__file__, "help", width]), time.time_ns()
+    if kept := remembered.recall(remembered.users_folder(), key):
+        return kept.decode()
+    from swtpm_timing import cli
+    from swtpm_timing._support import paths
+
+    context = cli.program.make_context("swtpm-timing", [], resilient_parsing=True)
+    text, inputs = context.get_help(), [paths.PRICE_LIBRARY, paths.PACKAGE / "cli/commands"]
+    remembered.keep(remembered.users_folder(), key, text.encode(), inputs, began_ns)
+    return text
 
 
 if __name__ == "__main__":

@@ -7,13 +7,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from swtpm_timing import profiles, traces
+from swtpm_timing import traces
 from swtpm_timing._support import lifetime
 from swtpm_timing._support.tomlfile import Table
 from swtpm_timing.errors import Error, InputError
 from swtpm_timing.guests import machines
 from swtpm_timing.guests.guest import Guest
 from swtpm_timing.options import typed
+from swtpm_timing.plugin import profile_cache
 from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.pricing import TPM_VERSIONS
 from swtpm_timing.profiles import Profile, store
@@ -37,7 +38,7 @@ class Request:
     def of(cls, name: str, settings: Mapping[str, object], folder: Path) -> "Request":
         """`name` may be a file, by its path from `folder`."""
         texts = {key: str(value) for key, value in settings.items()}
-        profile = profiles.load(name, folder)
+        profile = profile_cache.load(name, folder)
         version = texts.pop("tpm_version", profile.tpm_version or "2.0")
         if version not in TPM_VERSIONS:
             raise InputError(f'tpm_version must be "1.2" or "2.0", not {version!r}')

@@ -23,7 +23,8 @@ base = "debian-13"
 boot = {{}}
 prepare = '''
 unit=/etc/systemd/system/secretive.service
-printf '[Install]\\nWantedBy=multi-user.target\\n[Service]\\nType=oneshot\\nExecStart=true\\n' >$unit
+printf '[Install]\\nWantedBy=multi-user.target\\n' >$unit
+printf '[Service]\\nType=oneshot\\nExecStart=true\\n' >>$unit
 for name in {names}; do
     echo secret | systemd-creds encrypt --with-key=tpm2 --tpm2-pcrs= --name=$name - /etc/$name
     echo LoadCredentialEncrypted=$name:/etc/$name >>$unit

@@ -2,7 +2,7 @@
  * usage: on-stack LIBRARY create|sign|verify BYTES
  *
  * Runs one operation on a stack of that size, above guard pages. It then fails if the stack still
- * holds more than traces: a polynomial or a hash's state that was not wiped would be more.
+ * holds more than traces: a polynomial that was not wiped would be more.
  */
 #include <dlfcn.h>
 #include <stdlib.h>
@@ -14,7 +14,7 @@
 
 #define GUARD_SIZE (256 << 10) /* larger than any frame, so that none can step over it */
 #define ENTRY_SIZE 64          /* what makecontext and `run` itself put on the stack */
-#define MOST_LEFT_BEHIND 600   /* return addresses, and the state from which A is drawn */
+#define MOST_LEFT_BEHIND 400   /* return addresses, saved registers and public counters */
 
 static __typeof__(mldsa_generate) *generate;
 static __typeof__(mldsa_sign) *sign;

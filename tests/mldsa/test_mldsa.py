@@ -23,6 +23,8 @@ KEYS = int(os.environ.get("MLDSA_KEYS", "40"))
 OMEGA, HINTS = 80, mldsa.SIGNATURE_SIZE - 84
 
 each_variant = pytest.mark.parametrize("variant", paths.MLDSA_LIBRARIES)
+# The variant between them has no code that these lack.
+both_extremes = pytest.mark.parametrize("variant", ["plain", "smallest"])
 
 
 def build(compiler, variant, program, output, *flags):
@@ -133,10 +135,10 @@ def test_it_uses_no_heap(variant):
     listed = ["nm", "--dynamic", "--undefined-only", paths.MLDSA_LIBRARIES[variant]]
     symbols = [line.split() for line in subprocess.check_output(listed, text=True).splitlines()]
     needed = {name.partition("@")[0] for kind, name in symbols if kind == "U"}
-    assert needed <= {"memcpy", "memcmp", "memset", "__stack_chk_fail"}
+    assert needed <= {"memcpy", "memmove", "memcmp", "memset", "__stack_chk_fail"}
 
 
-@each_variant
+@both_extremes
 def test_no_branch_or_index_depends_on_a_secret(variant, tmp_path):
     flags = ["-O2", "-DMLDSA_UNDER_MEMCHECK"]
     program = build("gcc", variant, "secret-flow.c", tmp_path / "check", *flags)
@@ -146,7 +148,7 @@ def test_no_branch_or_index_depends_on_a_secret(variant, tmp_path):
         assert subprocess.run([*memcheck, "leak"], check=False).returncode == 9
 
 
-@each_variant
+@both_extremes
 def test_a_short_seeded_run_of_the_fuzzer(variant, tmp_path):
     """FUZZ_SECONDS makes it a long one."""
     flags = ["-O1", "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]

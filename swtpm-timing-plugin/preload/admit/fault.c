@@ -20,7 +20,8 @@ static bool strikes(const struct settings *settings, struct fault_counts *counts
         counts->began_ns[index] = now_ns;
     bool is_due = fault->for_ns ? count >= first && now_ns - counts->began_ns[index] < fault->for_ns
                                 : fault->nth == 0 || fault->nth == count;
-    return is_due && draw_uniform(settings->seed, "fault", position, count) < fault->probability;
+    return is_due && draw_uniform(draw_sequence(settings->seed, "fault", position), count) <
+                         fault->probability;
 }
 
 struct injection fault_inject(const struct settings *settings, struct fault_counts *counts,

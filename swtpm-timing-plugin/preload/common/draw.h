@@ -20,11 +20,13 @@ static inline uint64_t draw_mix_text(uint64_t value, const char *text)
     return value;
 }
 
-/* Uniform from 0 up to, but not including, 1. */
-static inline double draw_uniform(uint64_t seed, const char *name, const char *variant,
-                                  uint64_t index)
+static inline uint64_t draw_sequence(uint64_t seed, const char *name, const char *variant)
 {
-    uint64_t sequence = draw_mix_text(draw_mix_text(draw_mix(seed), name), variant);
+    return draw_mix_text(draw_mix_text(draw_mix(seed), name), variant);
+}
 
+/* Uniform from 0 up to, but not including, 1. */
+static inline double draw_uniform(uint64_t sequence, uint64_t index)
+{
     return (double)(draw_mix(sequence ^ draw_mix(index)) >> 11) * 0x1p-53;
 }

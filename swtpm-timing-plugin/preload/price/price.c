@@ -28,19 +28,20 @@ struct pricer {
     struct settings *settings;
     uint64_t op_draws[OP_COUNT];
     double pool_ms[OP_COUNT]; /* idle time that has gone into the next primes */
+    bool has_pool[OP_COUNT];  /* apart from the costs, so that a command reads few of those */
     uint64_t rule_draws[];
 };
 
-/* Returns the `index`th ratio to the mean of the sequence that the two names identify. */
-static double draw(const struct settings *settings, const struct spread *spread, const char *name,
-                   const char *variant, uint64_t index)
+/* Returns the `index`th ratio to the mean of a sequence. */
+static double draw(const struct settings *settings, const struct spread *spread, uint64_t sequence,
+                   uint64_t index)
 {
     if (spread->count == 0 || settings->variance == VARIANCE_MEAN)
         return 1;
     if (settings->variance == VARIANCE_WORST)
         return spread->points[spread->count - 1].ratio;
 
-    double probability = draw_uniform(settings->seed, name, variant, index);
+    double probability = draw_uniform(sequence, index);
     const struct point *high = &spread->points[1];
 
     while (high->probability <= probability)
@@ -54,10 +55,11 @@ static double draw(const struct settings *settings, const struct spread *spread,
 static double draw_parts(const struct settings *settings, int op, uint64_t first, unsigned count)
 {
     const struct cost *cost = &settings->costs[op];
+    uint64_t sequence = count ? draw_sequence(settings->seed, op_names[op], "") : 0;
     double sum = 0;
 
     for (unsigned i = 0; i < count; i++)
-        sum += draw(settings, &cost->spread, op_names[op], "", first + i);
+        sum += draw(settings, &cost->spread, sequence, first + i);
     return sum / cost->parts;
 }
 
@@ -160,17 +162,19 @@ struct sum {
     double assumed_ms;
 };
 
-static struct sum sum_ops(struct pricer *pricer, const struct work *work)
+static struct sum sum_ops(struct pricer *pricer, const struct plan *plan, int64_t idle_ns)
 {
     const struct settings *settings = pricer->settings;
+    const struct work *work = plan->work;
     struct sum sum = {0};
 
-    for (int op = 0; op < OP_COUNT; op++) {
+    for (int i = 0; i < plan->op_count; i++) {
+        int op = plan->ops[i];
         const struct cost *cost = &settings->costs[op];
 
         /* The chip's idle time passes at the pace of its scaled clock. */
-        if (cost->pool_primes && settings->scale > 0 && work->idle_ns > 0)
-            pricer->pool_ms[op] += (double)work->idle_ns / 1e6 / settings->scale;
+        if (cost->pool_primes && settings->scale > 0 && idle_ns > 0)
+            pricer->pool_ms[op] += (double)idle_ns / 1e6 / settings->scale;
         if (!work->counts[op])
             continue;
         struct amount amount = price_op(pricer, work, op);
@@ -198,19 +202,20 @@ static double magnitude(double value)
 }
 
 /* Adds the rule's correction. Returns whether the work is the same as was measured. */
-static bool apply_rule(struct pricer *pricer, const struct rule *rule, const struct work *work,
-                       struct sum *sum)
+static bool apply_rule(struct pricer *pricer, const struct plan *plan, struct sum *sum)
 {
+    const struct rule *rule = plan->rule;
+    const struct work *work = plan->work;
     double in_bytes = work->counts[OP_IN_BYTE];
     double add_ms = rule->correction.ms + rule->per_in_byte.ms * in_bytes;
     double add_mj = rule->correction.mj + rule->per_in_byte.mj * in_bytes;
     uint64_t index = next_index(&pricer->rule_draws[rule - pricer->settings->rules], work, 1);
-    double ratio = draw(pricer->settings, &rule->spread, rule->command, rule->variant, index);
+    double ratio = draw(pricer->settings, &rule->spread, plan->rule_sequence, index);
 
     sum->steady_mean_ms = not_negative(sum->steady.ms + add_ms);
     sum->steady.ms = sum->steady_mean_ms * ratio;
     sum->steady.mj = not_negative(sum->steady.mj + add_mj) * ratio;
-    return strcmp(rule->command, work->command) == 0 && strcmp(rule->variant, work->variant) == 0 &&
+    return plan->is_rules_own &&
            magnitude(sum->mean_ms - rule->work_ms) <= BASIS_TOLERANCE * (sum->mean_ms + add_ms);
 }
 
@@ -220,12 +225,37 @@ static int64_t scaled_ns(const struct settings *settings, double ms)
                      0.5); /* NOLINT: ms >= 0 */
 }
 
-struct charge pricer_charge(struct pricer *pricer, const struct work *work)
+void pricer_plan(const struct pricer *pricer, const struct work *work, struct plan *plan)
 {
     const struct settings *settings = pricer->settings;
     const struct rule *rule = work->rc == 0 ? find_rule(settings, work) : NULL;
-    struct sum sum = sum_ops(pricer, work);
-    bool as_stated = rule && apply_rule(pricer, rule, work, &sum);
+
+    *plan = (struct plan){.work = work, .rule = rule};
+    if (rule) {
+        plan->is_rules_own =
+            strcmp(rule->command, work->command) == 0 && strcmp(rule->variant, work->variant) == 0;
+        plan->rule_sequence = draw_sequence(settings->seed, rule->command, rule->variant);
+    }
+    for (int op = 0; op < OP_COUNT; op++) {
+        if (work->counts[op] || pricer->has_pool[op])
+            plan->ops[plan->op_count++] = (uint8_t)op;
+    }
+}
+
+struct charge pricer_charge(struct pricer *pricer, const struct work *work)
+{
+    struct plan plan;
+
+    pricer_plan(pricer, work, &plan);
+    return pricer_charge_planned(pricer, &plan, work->idle_ns);
+}
+
+struct charge pricer_charge_planned(struct pricer *pricer, const struct plan *plan, int64_t idle_ns)
+{
+    const struct settings *settings = pricer->settings;
+    const struct rule *rule = plan->rule;
+    struct sum sum = sum_ops(pricer, plan, idle_ns);
+    bool as_stated = rule && apply_rule(pricer, plan, &sum);
     double ms = sum.steady.ms + sum.drawn.ms;
     enum basis basis = sum.assumed_ms > BASIS_TOLERANCE * ms ? BASIS_ASSUMED : BASIS_DERIVED;
 
@@ -258,8 +288,10 @@ struct pricer *pricer_new(const char *compiled, size_t *bad_line)
         return NULL;
     }
     pricer->settings = settings;
-    for (int op = 0; op < OP_COUNT; op++)
+    for (int op = 0; op < OP_COUNT; op++) {
+        pricer->has_pool[op] = settings->costs[op].pool_primes > 0;
         pricer->pool_ms[op] = full_pool_ms(pricer, op);
+    }
     return pricer;
 }
 

@@ -26,6 +26,20 @@ void text_append(struct text *text, const char *format, ...)
         text->size += (size_t)size;
 }
 
+void text_add_decimal(struct text *text, uint64_t value, int decimals)
+{
+    char digits[24];
+    char *start = digits + sizeof digits;
+
+    do {
+        *--start = (char)('0' + value % 10);
+        value /= 10;
+        if (--decimals == 0)
+            *--start = '.';
+    } while (value || decimals >= 0);
+    text_add_bytes(text, start, (size_t)(digits + sizeof digits - start));
+}
+
 int output_open(const char *variable, int flags)
 {
     const char *path = getenv(variable);

@@ -22,10 +22,6 @@
 #define RING_SLOTS 256
 #define RING_SLOT_SIZE 1024
 
-/* Nanoseconds as milliseconds, exactly. */
-#define MS_FORMAT "%" PRId64 ".%06" PRId64
-#define MS(ns) (ns) / NS_PER_MS, (ns) % NS_PER_MS
-
 static int trace_fd = -1;
 static int ring_fd = -1;
 static uint64_t trace_size;
@@ -41,6 +37,33 @@ void trace_open(void)
 const char *trace_end_cause(void)
 {
     return end_cause;
+}
+
+/* printf would take a tenth of a round trip for each line. */
+static inline void add(const char *string)
+{
+    text_add_bytes(&line, string, strlen(string));
+}
+
+static inline void add_string(const char *key, const char *value)
+{
+    add(key);
+    add("\"");
+    add(value);
+    add("\"");
+}
+
+static inline void add_count(const char *key, uint64_t count)
+{
+    add(key);
+    text_add_decimal(&line, count, 0);
+}
+
+/* Nanoseconds as milliseconds, exactly. */
+static inline void add_ms(const char *key, int64_t ns)
+{
+    add(key);
+    text_add_decimal(&line, ns > 0 ? (uint64_t)ns : 0, 6);
 }
 
 static bool write_line(void)
@@ -78,21 +101,23 @@ static void append_work(const struct work *work)
 {
     const char *separator = "";
 
-    text_append(&line, ",\"command\":\"%s\"", work->command);
+    add_string(",\"command\":", work->command);
     if (work->variant[0])
-        text_append(&line, ",\"variant\":\"%s\"", work->variant);
+        add_string(",\"variant\":", work->variant);
     if (work->template_id)
         text_append(&line, ",\"template\":\"%08" PRIx32 "\"", work->template_id);
-    text_append(&line,
-                ",\"rc\":%" PRIu32 ",\"in_bytes\":%" PRIu32 ",\"out_bytes\":%" PRIu32 ",\"ops\":{",
-                work->rc, work->counts[OP_IN_BYTE], work->counts[OP_OUT_BYTE]);
+    add_count(",\"rc\":", work->rc);
+    add_count(",\"in_bytes\":", work->counts[OP_IN_BYTE]);
+    add_count(",\"out_bytes\":", work->counts[OP_OUT_BYTE]);
+    add(",\"ops\":{");
     for (int op = OP_OUT_BYTE + 1; op < OP_COUNT; op++) {
         if (work->counts[op]) {
-            text_append(&line, "%s\"%s\":%" PRIu32, separator, op_names[op], work->counts[op]);
+            add_string(separator, op_names[op]);
+            add_count(":", work->counts[op]);
             separator = ",";
         }
     }
-    text_append(&line, "},\"idle_ms\":" MS_FORMAT, MS(work->idle_ns));
+    add_ms("},\"idle_ms\":", work->idle_ns);
 }
 
 /* An object with a list of names for each kind, and with an object of sizes for the limits. */
@@ -101,7 +126,7 @@ static void append_needs(const struct needs *needs)
     const char *separator = "";
     char name[NAME_SIZE];
 
-    text_append(&line, ",\"needs\":{");
+    add(",\"needs\":{");
     for (enum kind kind = 0; kind < KIND_COUNT; kind++) {
         const char *brackets = kind == KIND_LIMIT ? "{}" : "[]";
         size_t count = 0;
@@ -120,7 +145,7 @@ static void append_needs(const struct needs *needs)
         if (count)
             text_append(&line, "%c", brackets[1]);
     }
-    text_append(&line, "}");
+    add("}");
 }
 
 static void append_refusal(const struct need *unmet)
@@ -133,14 +158,14 @@ static void append_refusal(const struct need *unmet)
 
 static void append_charge(const struct settings *settings, const struct charge *charge)
 {
-    text_append(&line, ",\"charged_ms\":" MS_FORMAT ",\"basis\":\"%s\"", MS(charge->ns),
-                basis_names[charge->basis]);
+    add_ms(",\"charged_ms\":", charge->ns);
+    add_string(",\"basis\":", basis_names[charge->basis]);
     if (charge->assumed_ns)
-        text_append(&line, ",\"assumed_ms\":" MS_FORMAT, MS(charge->assumed_ns));
+        add_ms(",\"assumed_ms\":", charge->assumed_ns);
     if (charge->mean_ns != charge->ns)
-        text_append(&line, ",\"mean_ms\":" MS_FORMAT, MS(charge->mean_ns));
+        add_ms(",\"mean_ms\":", charge->mean_ns);
     if (charge->inflated_ns)
-        text_append(&line, ",\"inflated_ms\":" MS_FORMAT, MS(charge->inflated_ns));
+        add_ms(",\"inflated_ms\":", charge->inflated_ns);
     if (settings->has_energy)
         text_append(&line, ",\"charged_mj\":%.6f", charge->mj);
 }
@@ -152,8 +177,9 @@ void trace_prepare(const struct settings *settings, const struct entry *entry)
 
     int64_t unix_ns = clock_ns(CLOCK_REALTIME) - (clock_ns(CLOCK_MONOTONIC) - entry->arrival_ns);
     line.size = 0;
-    text_append(&line, "{\"seq\":%" PRIu64 ",\"time\":%" PRId64 ".%06" PRId64, entry->seq,
-                unix_ns / NS_PER_S, unix_ns % NS_PER_S / 1000);
+    add_count("{\"seq\":", entry->seq);
+    add(",\"time\":");
+    text_add_decimal(&line, (uint64_t)unix_ns / 1000, 6);
     append_work(entry->work);
     if (entry->needs)
         append_needs(entry->needs);
@@ -163,7 +189,7 @@ void trace_prepare(const struct settings *settings, const struct entry *entry)
     if (fault_name(entry->injection))
         text_append(&line, ",\"fault\":\"%s\"", fault_name(entry->injection));
     if (entry->injection.stall_ns)
-        text_append(&line, ",\"stall_ms\":" MS_FORMAT, MS(entry->injection.stall_ns));
+        add_ms(",\"stall_ms\":", entry->injection.stall_ns);
 }
 
 /* A slot is a line padded with spaces. One too long for it shows as damaged, and is skipped. */
@@ -183,9 +209,9 @@ bool trace_finish(const struct settings *settings, const struct entry *entry,
 {
     if (trace_fd < 0 && ring_fd < 0)
         return true;
-    text_append(&line, ",\"delivered_ms\":" MS_FORMAT, MS(delivery->ns));
+    add_ms(",\"delivered_ms\":", delivery->ns);
     if (delivery->late)
-        text_append(&line, ",\"late\":true");
+        add(",\"late\":true");
     if (delivery->interrupted)
         text_append(&line, ",\"interrupted\":\"%s\"", delivery->interrupted);
     if (ring_fd >= 0)
@@ -196,7 +222,7 @@ bool trace_finish(const struct settings *settings, const struct entry *entry,
     bool is_last = trace_size + 2 * sizeof line.data > settings->trace_limit;
     if (entry->new_settings)
         text_append(&line, ",\"changed\":{%s}", settings->header);
-    text_append(&line, "%s}\n", is_last ? ",\"last\":true" : "");
+    add(is_last ? ",\"last\":true}\n" : "}\n");
     bool written = write_line();
     if (written && is_last)
         end_cause = "limit";

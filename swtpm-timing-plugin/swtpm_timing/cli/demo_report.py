@@ -4,7 +4,7 @@ import textwrap
 
 import click
 
-from swtpm_timing import profiles, traces
+from swtpm_timing import profiles
 from swtpm_timing.cli.summary_output import print_summary
 from swtpm_timing.measuring.workloads import Test, Workbench, prepared
 from swtpm_timing.options import Options
@@ -36,6 +36,5 @@ def _report(key: str) -> float:
         ):
             for _ in range(_REQUESTS):
                 sign()
-        summary = traces.summarize(running.trace)
-        print_summary([running.trace], summary, chip)
+        summary = print_summary([running.trace], chip)
     return summary.charged_ms

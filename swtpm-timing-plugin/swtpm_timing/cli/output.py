@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterable, Sequence
 
 import click
-from tabulate import tabulate
 
 from swtpm_timing._support.messages import printable
 
@@ -25,6 +24,8 @@ def print_table(
 
     With `align_right`, every column but the first goes to the right.
     """
+    from tabulate import tabulate  # slow to import
+
     rows = list(rows)
     columns = list(zip(*rows, strict=True))
     numeric = [any(isinstance(cell, int | float) for cell in column) for column in columns]

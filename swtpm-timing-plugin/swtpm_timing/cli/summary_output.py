@@ -1,27 +1,31 @@
 """The table that says where the time went."""
 
 import textwrap
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
 import click
 
-from swtpm_timing import profiles, traces
+from swtpm_timing import traces
 from swtpm_timing._support.messages import printable
 from swtpm_timing.cli.output import print_table
 from swtpm_timing.errors import InputError
+from swtpm_timing.plugin import profile_cache
 from swtpm_timing.profiles import Profile
 from swtpm_timing.traces import ranges, savings
+from swtpm_timing.traces.batches import Batch, batches
 from swtpm_timing.traces.habits import Habits
+from swtpm_timing.traces.summary import Adding
 
 _WIDTH = 100
 
 
 def print_summary(
-    all_traces: Sequence[traces.Trace], summary: traces.Summary, chip: Profile | None = None
-) -> None:
+    all_traces: Sequence[traces.Trace], chip: Profile | None = None
+) -> traces.Summary:
     """It ends with the first finding. `chip` is the traces' profile, if that is not installed."""
+    habits = Habits()
+    summary = traces.add_up([_read(trace, habits) for trace in all_traces])
     first = all_traces[0]
     options = [f"{name} {value}" for name, value in asdict(first.options).items()]
     options += ["persona"] * ("persona" in first.header)
@@ -65,18 +69,26 @@ def print_summary(
         )
     if summary.changes:
         click.echo(f"Changes of settings during the run: {summary.changes}; above are the first.")
-    if finding := _first_finding(all_traces, chip):
+    if finding := _first_finding(first, habits, chip):
         click.echo("\n" + textwrap.fill(printable(finding), _WIDTH, break_on_hyphens=False))
+    return summary
 
 
-def _first_finding(all_traces: Sequence[traces.Trace], chip: Profile | None) -> str | None:
-    first = all_traces[0]
+def _read(trace: traces.Trace, habits: Habits) -> traces.Summary:
+    adding = Adding()
+
+    def added() -> Iterator[Batch]:
+        for batch in batches(trace):
+            adding.add(batch)
+            yield batch
+
+    habits.add_batches(added(), str(trace.path), "")
+    return adding.summaries()[0]
+
+
+def _first_finding(first: traces.Trace, habits: Habits, chip: Profile | None) -> str | None:
     try:
-        chip = chip or profiles.find(first.header["profile"])
-        habits = Habits()
-        with warnings.catch_warnings(action="ignore"):  # The summary has given them.
-            for trace in all_traces:
-                habits.add(trace, str(trace.path), "")
+        chip = chip or profile_cache.find(first.header["profile"])
         price = savings.price_on(chip, first.options.scale)
         found = savings.savings(habits, chip.name, price)
         main_cost = savings.main_cost(habits, chip.name, price, found)

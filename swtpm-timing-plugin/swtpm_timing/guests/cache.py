@@ -2,15 +2,15 @@
 
 import fcntl
 import hashlib
-import os
 import shutil
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from swtpm_timing._support import remembered
 from swtpm_timing._support.messages import Progress
 
-VARIABLE = "SWTPM_TIMING_CACHE"
+VARIABLE = remembered.CACHE_VARIABLE
 KEEP_UNUSED_S = 30 * 24 * 3600
 
 # Part of every key. Raise it when the same inputs come to give another entry.
@@ -18,9 +18,7 @@ _FORMAT = 1
 
 
 def folder() -> Path:
-    if chosen := os.environ.get(VARIABLE):
-        return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "swtpm-timing"
+    return Path(remembered.cache_folder())
 
 
 def contents(root: Path) -> list[tuple[str, str]]:

@@ -57,13 +57,16 @@ def measure() -> Measured:
         raise Error("memory is measured by Valgrind: install the package valgrind")
     with tempfile.TemporaryDirectory() as folder:
         pids = _run("memory", "valgrind", *_MASSIF, f"--massif-out-file={folder}/%p")
-        peaks = {key: _peak_bytes(Path(folder, f"{pid:.0f}")) for key, pid in pids.items()}
+        peaks = {
+            key: [_peak_bytes(Path(folder, pid)) for pid in pair.split(",")]
+            for key, pair in pids.items()
+        }
     variants = {path.name: variant for variant, path in paths.MLDSA_LIBRARIES.items()}
     figures = []
     for (scheme, library, operation), host_us in _run("time").items():
-        peak = peaks[scheme, library, operation] - peaks["nothing", "-", operation]
-        if scheme != "nothing":
-            figures.append(Figure(scheme, variants.get(library), operation, peak, host_us))
+        with_it, without = peaks[scheme, library, operation]
+        variant = variants.get(library)
+        figures.append(Figure(scheme, variant, operation, with_it - without, float(host_us)))
     valgrind = processes.output(["valgrind", "--version"]).strip()
     return Measured(f"{platform.machine()}, {valgrind}", figures)
 
@@ -93,10 +96,10 @@ def memory_table(measured: Measured, variant: str) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def _run(what: str, *before: str) -> dict[tuple[str, str, str], float]:
+def _run(what: str, *before: str) -> dict[tuple[str, str, str], str]:
     command = [*before, paths.MEASURE_MLDSA, what, *paths.MLDSA_LIBRARIES.values()]
     rows = map(str.split, processes.output(command).splitlines())
-    return {(scheme, library, op): float(figure) for scheme, library, op, figure in rows}
+    return {(scheme, library, op): figure for scheme, library, op, figure in rows}
 
 
 def _peak_bytes(output: Path) -> int:

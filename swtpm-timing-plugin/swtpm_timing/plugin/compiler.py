@@ -69,7 +69,9 @@ def compile_settings(profile: Profile, settings: Settings, tpm_version: str | No
         settings.trace_mib << 20,
         json.dumps(header, separators=(",", ":"))[1:-1],
     )
-    lines = [_FIRST_LINE, options_line, *_price_lines(profile), *map(_fault_line, faults)]
+    if "prices" not in profile.worked_out:
+        profile.worked_out["prices"] = "\n".join(_price_lines(profile))
+    lines = [_FIRST_LINE, options_line, profile.worked_out["prices"], *map(_fault_line, faults)]
     text = "\n".join([*lines, *persona_lines, "end\n"])
     if len(text) > _MAX_BYTES:
         raise InputError(f"profile {profile.name} has more quantiles than the plugin can hold")

@@ -1,15 +1,13 @@
 """The one way to start a timed swtpm outside libvirt."""
 
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from swtpm_timing.errors import InputError
 from swtpm_timing.plugin import compiler, extension_files, preloading, swtpm_arguments
 from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.profiles import Profile
 
-Store = Callable[[str, str], Path]
+Store = Callable[[str, str], Path | str]
 """Puts a text, under a name, where the plugin can read it, and returns that path."""
 
 
@@ -38,7 +36,7 @@ def environment(
 ) -> dict[str, str]:
     """Return the whole environment for `command`, once the plugin has been seen to load there."""
     ours = variables(profile, settings, command[1:], store, trace)
-    preloading.probe(command[0])
+    preloading.probe_once(command[0])
     return preloading.environment() | ours
 
 
@@ -48,17 +46,3 @@ def in_folder(folder: Path) -> Store:
         return folder / name
 
     return store
-
-
-def make_empty(trace: Path) -> None:
-    try:
-        if trace.is_file():
-            with trace.open("r+b") as file:
-                if not b'{"format":'.startswith(file.read(10)):
-                    raise InputError(f"{trace} exists and is no trace; remove it, or name another")
-                os.fchmod(file.fileno(), 0o600)
-                file.truncate(0)
-        else:
-            trace.touch(0o600)
-    except OSError as error:
-        raise InputError(f"cannot write the trace {trace}: {error.strerror}") from None

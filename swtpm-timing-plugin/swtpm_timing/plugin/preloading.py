@@ -1,16 +1,17 @@
 """Gets the dynamic loader to put the plugin into a swtpm, and checks that it does."""
 
-import os
 import re
 from pathlib import Path
 
 from swtpm_timing._support import paths, processes
 from swtpm_timing._support.accounts import Account
 from swtpm_timing.errors import Error, InputError
+from swtpm_timing.plugin import relaunch
 
-_PROBE_ANSWER = "swtpm-timing plugin loaded\n"
 _PROBE_SECONDS = 30
 _SWTPMS_PROFILE = Path("/etc/apparmor.d/usr.bin.swtpm")
+
+_probed: set[str] = set()
 
 
 class NotLoadedError(Error):
@@ -27,14 +28,15 @@ def loader_variables() -> dict[str, str]:
 
 
 def environment() -> dict[str, str]:
-    """Return this process's environment, with the plugin preloaded and none of its variables."""
-    inherited = {
-        name: value for name, value in os.environ.items() if not name.startswith("SWTPM_TIMING_")
-    }
-    return inherited | {
-        name: ":".join(filter(None, [inherited.get(name), value]))
-        for name, value in loader_variables().items()
-    }
+    return relaunch.environment(loader_variables())
+
+
+def probe_once(swtpm: str) -> None:
+    """For a process that starts many: the same program under the same loader is probed once."""
+    loading = sorted(item for item in environment().items() if item[0].startswith(("LD_", "PATH")))
+    if (key := repr([swtpm, loading])) not in _probed:
+        probe(swtpm)
+        _probed.add(key)
 
 
 def probe(swtpm: str, *, library: Path | None = None, user: Account | None = None) -> None:
@@ -56,7 +58,7 @@ def probe(swtpm: str, *, library: Path | None = None, user: Account | None = Non
         raise InputError(f"{swtpm} does not load libtpms; give the swtpm program itself after --")
     if refusal := re.search("^swtpm-timing: (.*)", result.stderr, re.MULTILINE):
         raise Error(refusal[1])
-    if result.stdout != _PROBE_ANSWER:
+    if result.stdout != relaunch.PROBE_ANSWER:
         cause = result.stderr.partition("\n")[0] or "it may be set-user-ID or statically linked"
         if not library and _SWTPMS_PROFILE.exists():
             cause += (

@@ -15,7 +15,7 @@ TPM_VERSIONS = ("1.2", "2.0")
 BASES = ("measured", "derived", "assumed")
 """How well a cost is known, from the best to the worst."""
 
-_library = ctypes.CDLL(str(paths.PRICE_LIBRARY))
+library = ctypes.CDLL(str(paths.PRICE_LIBRARY))
 
 
 def _names(name_at: Callable[[int], bytes | None]) -> tuple[str, ...]:
@@ -23,19 +23,19 @@ def _names(name_at: Callable[[int], bytes | None]) -> tuple[str, ...]:
     return tuple(name.decode() for name in names if name)
 
 
-for _function in (_library.swtpm_timing_op_name, _library.swtpm_timing_command_name):
+for _function in (library.swtpm_timing_op_name, library.swtpm_timing_command_name):
     _function.argtypes = [ctypes.c_size_t]
     _function.restype = ctypes.c_char_p
 
-_library.swtpm_timing_name_of_code.argtypes = [ctypes.c_bool, ctypes.c_uint32, ctypes.c_char_p]
-_library.swtpm_timing_name_of_code.restype = None
-_library.swtpm_timing_ability_name.argtypes = [ctypes.c_int, ctypes.c_uint32, ctypes.c_char_p]
-_library.swtpm_timing_ability_name.restype = None
+library.swtpm_timing_name_of_code.argtypes = [ctypes.c_bool, ctypes.c_uint32, ctypes.c_char_p]
+library.swtpm_timing_name_of_code.restype = None
+library.swtpm_timing_ability_name.argtypes = [ctypes.c_int, ctypes.c_uint32, ctypes.c_char_p]
+library.swtpm_timing_ability_name.restype = None
 
-OPS = _names(_library.swtpm_timing_op_name)
+OPS = _names(library.swtpm_timing_op_name)
 """Every kind of work that has a cost."""
 
-COMMANDS = _names(_library.swtpm_timing_command_name)
+COMMANDS = _names(library.swtpm_timing_command_name)
 """The commands of both TPM versions, as traces name them."""
 
 _OP_INDEX = {op: index for index, op in enumerate(OPS)}
@@ -46,7 +46,7 @@ def spelling_of(command: str) -> str | None:
     """Return a command's name as traces spell it, or None. It may be given by its code."""
     if code := re.fullmatch("(tpm2?)_(0x[0-9a-f]{8})", command.lower()):
         name = ctypes.create_string_buffer(64)
-        _library.swtpm_timing_name_of_code(code[1] == "tpm2", int(code[2], 16), name)
+        library.swtpm_timing_name_of_code(code[1] == "tpm2", int(code[2], 16), name)
         return name.value.decode()
     return _SPELLINGS.get(command.lower())
 
@@ -54,7 +54,7 @@ def spelling_of(command: str) -> str | None:
 def ability_name(kind: int, number: int) -> str:
     """Return the plugin's name for a number of one `enum kind` of preload/persona/persona.h."""
     name = ctypes.create_string_buffer(64)
-    _library.swtpm_timing_ability_name(kind, number, name)
+    library.swtpm_timing_ability_name(kind, number, name)
     return name.value.decode()
 
 
@@ -63,7 +63,7 @@ def version_of(command: str) -> str:
     return "2.0" if command.startswith("TPM2_") else "1.2"
 
 
-class _Work(ctypes.Structure):
+class PackedWork(ctypes.Structure):
     _fields_ = (
         ("command", ctypes.c_char * 64),
         ("variant", ctypes.c_char * 64),
@@ -85,12 +85,12 @@ class _Charge(ctypes.Structure):
     )
 
 
-_library.swtpm_timing_pricer_new.argtypes = [ctypes.c_char_p, ctypes.POINTER(ctypes.c_size_t)]
-_library.swtpm_timing_pricer_new.restype = ctypes.c_void_p
-_library.swtpm_timing_pricer_free.argtypes = [ctypes.c_void_p]
-_library.swtpm_timing_pricer_free.restype = None
-_library.swtpm_timing_pricer_charge.argtypes = [ctypes.c_void_p, ctypes.POINTER(_Work)]
-_library.swtpm_timing_pricer_charge.restype = _Charge
+library.swtpm_timing_pricer_new.argtypes = [ctypes.c_char_p, ctypes.POINTER(ctypes.c_size_t)]
+library.swtpm_timing_pricer_new.restype = ctypes.c_void_p
+library.swtpm_timing_pricer_free.argtypes = [ctypes.c_void_p]
+library.swtpm_timing_pricer_free.restype = None
+library.swtpm_timing_pricer_charge.argtypes = [ctypes.c_void_p, ctypes.POINTER(PackedWork)]
+library.swtpm_timing_pricer_charge.restype = _Charge
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,26 +130,30 @@ class Pricer:
 
     def __init__(self, compiled: str) -> None:
         bad_line = ctypes.c_size_t()
-        self._handle = _library.swtpm_timing_pricer_new(compiled.encode(), bad_line)
-        if not self._handle:
+        self.handle = library.swtpm_timing_pricer_new(compiled.encode(), bad_line)
+        if not self.handle:
             raise Error(
                 f"the plugin cannot read line {bad_line.value} of its settings; reinstall it"
             )
-        weakref.finalize(self, _library.swtpm_timing_pricer_free, self._handle)
+        weakref.finalize(self, library.swtpm_timing_pricer_free, self.handle)
 
     def charge(self, work: Work) -> Charge:
-        packed = _Work(
-            work.command.encode()[:63],
-            work.variant.encode()[:63],
-            work.rc,
-            int(work.template or "0", 16),
-            round(work.idle_ms * 1e6),
-        )
-        counts = packed.counts
-        for op, count in work.counts.items():
-            if op not in _OP_INDEX:
-                raise InputError(f"{work.command} did work that this version cannot price: {op}")
-            counts[_OP_INDEX[op]] = count
-        charge = _library.swtpm_timing_pricer_charge(self._handle, packed)
+        charge = library.swtpm_timing_pricer_charge(self.handle, packed(work))
         parts_ms = (ns / 1e6 for ns in (charge.assumed_ns, charge.mean_ns, charge.inflated_ns))
         return Charge(charge.ns / 1e6, charge.mj, BASES[charge.basis], *parts_ms)
+
+
+def packed(work: Work) -> PackedWork:
+    result = PackedWork(
+        work.command.encode()[:63],
+        work.variant.encode()[:63],
+        work.rc,
+        int(work.template or "0", 16),
+        round(work.idle_ms * 1e6),
+    )
+    counts = result.counts
+    for op, count in work.counts.items():
+        if op not in _OP_INDEX:
+            raise InputError(f"{work.command} did work that this version cannot price: {op}")
+        counts[_OP_INDEX[op]] = count
+    return result

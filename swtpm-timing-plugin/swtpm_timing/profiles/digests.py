@@ -15,6 +15,12 @@ from swtpm_timing.profiles.persona import Persona
 
 def digest(profile: Profile) -> str:
     """Return a digest of all that a profile says about charges. Labels and sources are left out."""
+    if "digest" not in profile.worked_out:
+        profile.worked_out["digest"] = _digest(profile)
+    return profile.worked_out["digest"]
+
+
+def _digest(profile: Profile) -> str:
     commands = {}
     for ancestor in profile.lineage:
         # A command's correction is worked out under the costs of the file that states its time.

@@ -87,6 +87,8 @@ class Profile:
     persona: Persona | None = None
     inflated_ms: float = 0.0  # so much of each time may be the measuring host's, and not the chip's
     mldsa_variant: str | None = None
+    # What takes long to work out from the rest. `replace` starts with none of it.
+    worked_out: dict[str, str] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def has_room_for(self, op: str) -> bool:
         if self.ram_bytes is None or op not in self.memory:

@@ -53,7 +53,7 @@ def load(name_or_file: str | Path, folder: Path = Path()) -> Profile:
 
     A relative path starts at `folder`.
     """
-    if isinstance(name_or_file, Path) or _is_file_name(name_or_file):
+    if isinstance(name_or_file, Path) or is_file_name(name_or_file):
         return _read(folder / name_or_file, [])
     if not _NAME.fullmatch(name_or_file):
         raise InputError(f"{name_or_file!r:.120} is neither a profile's name nor a file's path")
@@ -65,6 +65,13 @@ def is_installed(profile: Profile) -> bool:
     if not _NAME.fullmatch(profile.name):
         return False
     return _candidates(profile.name, [ADMINISTRATORS, SHIPPED])[:1] == [profile.path]
+
+
+def inputs_of(profile: Profile) -> list[Path]:
+    """Return all that must stay as it is, for the same name or path to give the same profile."""
+    files = [one.path.absolute() for one in profile.lineage if one.path]
+    folders = (TEMPORARY, ADMINISTRATORS, SHIPPED, *(file.parent for file in files))
+    return [*files, *folders, paths.PRICE_LIBRARY]  # the last is new with each installation
 
 
 def own_files(profile: Profile) -> list[Path]:
@@ -103,7 +110,7 @@ def _shipped_heading(name: str) -> Profile:
     return replace(parent or Profile(name, {}), name=name, parent=parent, **heading)
 
 
-def _is_file_name(text: str) -> bool:
+def is_file_name(text: str) -> bool:
     return "/" in text or text.lower().endswith(_SUFFIXES)
 
 
@@ -132,9 +139,9 @@ def _read(path: Path, children: list[Path]) -> Profile:
 
 def _read_parent(name: str, children: list[Path]) -> Profile:
     child = children[-1]
-    if not name.isprintable() or not (_is_file_name(name) or _NAME.fullmatch(name)):
+    if not name.isprintable() or not (is_file_name(name) or _NAME.fullmatch(name)):
         raise InputError(f"{child}: extends: {name!r:.120} is neither a name nor a file")
-    if _is_file_name(name):
+    if is_file_name(name):
         candidates = [child.parent / name]
         if not candidates[0].is_file():
             raise InputError(f"{child}: extends: there is no file {candidates[0]}")

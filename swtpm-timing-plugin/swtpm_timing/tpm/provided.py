@@ -1,5 +1,6 @@
 """A TPM 2.0 for programs on this host, as a Linux machine has one. It needs no root."""
 
+import functools
 import json
 import os
 from contextlib import ExitStack, suppress
@@ -127,11 +128,15 @@ class Provided(ExitStack):
 
 
 def _commands(persona: Persona | None) -> dict[int, int]:
-    """Linux asks for this list as it boots. Another swtpm answers, so that no fault is used up."""
-    with swtpm.started("2.0", in_memory=True) as stock:
-        attributes = command_attributes(Tpm2(stock.connection))
     return {
         code: word
-        for code, word in attributes.items()
+        for code, word in _stock_commands().items()
         if not persona or persona.has("commands", abilities.name_of("commands", code)) is not False
     }
+
+
+@functools.cache
+def _stock_commands() -> dict[int, int]:
+    """Linux asks for this list as it boots. Another swtpm answers, so that no fault is used up."""
+    with swtpm.started("2.0", in_memory=True) as stock:
+        return command_attributes(Tpm2(stock.connection))

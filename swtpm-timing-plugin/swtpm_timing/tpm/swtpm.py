@@ -145,7 +145,7 @@ def _connect(process: subprocess.Popen[bytes], folder: Path) -> SocketConnection
             control(folder / "data.ctrl", _CMD_GET_CAPABILITY)
             return SocketConnection(folder / "data")
         except (FileNotFoundError, ConnectionError):
-            time.sleep(0.005)
+            time.sleep(0.001)
     raise Error(f"swtpm did not start: {(folder / 'log').read_text(errors='replace').strip()}")
 
 

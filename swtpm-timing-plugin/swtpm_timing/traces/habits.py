@@ -6,11 +6,15 @@ A command goes together with the swaps that a resource manager made around it.
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain, islice
 
 from swtpm_timing.pricing import Work
+from swtpm_timing.traces.batches import Batch, Group, batches
 from swtpm_timing.traces.reader import Record
 
 _LOAD, _SAVE, _FLUSH = "TPM2_ContextLoad", "TPM2_ContextSave", "TPM2_FlushContext"
+_SWAPS = {_LOAD, _SAVE, _FLUSH}
+_UNITS_AT_ONCE = 20_000
 _NOT_LOADED = 0x910
 _TCTI_PROBE_BYTES = 20  # the response to the device TCTI's first command
 _HABITS = {
@@ -45,16 +49,17 @@ class Habit:
     phases: dict[str, None] = field(default_factory=dict)
     _sums: dict[tuple[str, str, int], _Sum] = field(default_factory=dict)
 
-    def add(self, records: Iterable[Record], phase: str) -> None:
+    def add(self, own: Group, sent: Iterable[Group], phase: str, times: int) -> None:
         self.phases[phase] = None
-        for record in records:
+        self.calls[own.command] += times
+        for record in (group.example for group in sent):
             key = record.command, record.variant, record.rc
             one = self._sums.get(key) or self._sums.setdefault(key, _Sum())
-            one.count += 1
-            one.in_bytes += record.in_bytes
-            one.out_bytes += record.out_bytes
+            one.count += times
+            one.in_bytes += record.in_bytes * times
+            one.out_bytes += record.out_bytes * times
             for op, count in record.ops.items():
-                one.ops[op] += count
+                one.ops[op] += count * times
 
     def works(self) -> Iterator[tuple[Work, int]]:
         for (command, variant, rc), one in self._sums.items():
@@ -74,65 +79,63 @@ class Habits:
 
     def add(self, records: Iterable[Record], tpm: str, phase: str) -> None:
         """Take the commands of one phase, on one of the run's TPMs."""
-        for own, swaps in self._units(records):
-            self.everything.add([own, *swaps], phase)
-            self.everything.calls[own.command] += 1
-            if swaps:
-                self._note("swapping", own, swaps, phase)
-            if name := self._habit_of(own, tpm):
-                self._note(name, own, [own, *swaps], phase)
-            if any(op.startswith("rsa_") for op in own.ops):
-                self._note(
-                    "rsa-salt" if own.command == "TPM2_StartAuthSession" else "rsa-key",
-                    own,
-                    [own],
-                    phase,
-                )
+        self.add_batches(batches(records), tpm, phase)
 
-    def _note(self, name: str, own: Record, records: list[Record], phase: str) -> None:
-        habit = self.found.get(name) or self.found.setdefault(name, Habit())
-        habit.calls[own.command] += 1
-        habit.add(records, phase)
+    def add_batches(self, some: Iterable[Batch], tpm: str, phase: str) -> None:
+        units = self._units(chain.from_iterable(map(Batch.in_order, some)))
+        while counted := Counter(islice(units, _UNITS_AT_ONCE)):
+            for unit, times in counted.items():
+                self._note(unit if isinstance(unit, tuple) else (unit,), times, tpm, phase)
 
-    def _habit_of(self, record: Record, tpm: str) -> str | None:
+    def _note(self, unit: tuple[Group, ...], times: int, tpm: str, phase: str) -> None:
+        own, record = unit[0], unit[0].example
+        self.everything.add(own, unit, phase, times)
+        if unit[1:]:
+            self._habit("swapping").add(own, unit[1:], phase, times)
         name = "repeated-primary" if record.template else _HABITS.get(record.command)
-        if record.rc or (name == "random" and record.out_bytes == _TCTI_PROBE_BYTES):
-            return None
-        key = (
-            tpm,
-            record.command,
-            record.template,
-            record.variant,
-            record.in_bytes,
-            record.out_bytes,
-        )
-        if name in _ONCE and key not in self._seen:
-            self._seen.add(key)
-            return None
-        return name
+        if name and not (record.rc or (name == "random" and record.out_bytes == _TCTI_PROBE_BYTES)):
+            sizes = record.in_bytes, record.out_bytes
+            key = tpm, record.command, record.template, record.variant, sizes
+            is_needed = name in _ONCE and key not in self._seen
+            if is_needed:
+                self._seen.add(key)
+            if times > is_needed:
+                self._habit(name).add(own, unit, phase, times - is_needed)
+        if any(op.startswith("rsa_") for op in record.ops):
+            name = "rsa-salt" if own.command == "TPM2_StartAuthSession" else "rsa-key"
+            self._habit(name).add(own, [own], phase, times)
 
-    def _units(self, records: Iterable[Record]) -> Iterator[tuple[Record, list[Record]]]:
-        """Linux sends loads, the command, and then saves, with a flush after an object's."""
-        own: Record | None = None
-        swaps: list[Record] = []
-        loads: list[Record] = []
+    def _habit(self, name: str) -> Habit:
+        return self.found.get(name) or self.found.setdefault(name, Habit())
+
+    def _units(self, commands: Iterable[Group]) -> Iterator[Group | tuple[Group, ...]]:
+        """Yield each of the program's commands: alone, or followed by its swaps.
+
+        Linux sends loads, the command, and then saves, with a flush after an object's.
+        """
+        own: Group | None = None
+        swaps: list[Group] = []
+        loads: list[Group] = []
         last_saved = False
-        for record in records:
-            is_save = record.command == _SAVE
-            if record.command == _LOAD:
-                loads.append(record)
-            elif own and not loads and (is_save or (record.command == _FLUSH and last_saved)):
-                self.is_managed |= not is_save or record.rc == _NOT_LOADED
-                swaps.append(record)
+        for one in commands:
+            if one.command not in _SWAPS and not (swaps or loads):
+                if own:
+                    yield own
+                own, last_saved = one, False
+                continue
+            is_save = one.command == _SAVE
+            if one.command == _LOAD:
+                loads.append(one)
+            elif own and not loads and (is_save or (one.command == _FLUSH and last_saved)):
+                self.is_managed |= not is_save or one.example.rc == _NOT_LOADED
+                swaps.append(one)
             else:
                 if own:
-                    yield own, swaps
+                    yield own, *swaps
                 # A save right after the loads follows the program's own load, or is its own save.
-                own, swaps = (
-                    (loads.pop(), [*loads, record]) if is_save and loads else (record, loads)
-                )
+                own, swaps = (loads.pop(), [*loads, one]) if is_save and loads else (one, loads)
                 loads = []
-            last_saved = is_save and record.rc == 0
+            last_saved = is_save and one.example.rc == 0
         if own:
-            yield own, swaps
-        yield from ((record, []) for record in loads)
+            yield own, *swaps
+        yield from loads

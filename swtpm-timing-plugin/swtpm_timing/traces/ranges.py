@@ -1,5 +1,6 @@
 """Where the real chip's mean time should lie, 9 times in 10. docs/accuracy.md has the method."""
 
+import ctypes
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -7,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 import msgspec
 
 from swtpm_timing._support import paths
+from swtpm_timing.pricing import BASES, totals
 
 FILE = paths.DATA / "measurements" / "ranges.json"
 
@@ -58,11 +60,13 @@ def around(
     inflated_ms: float = 0.0,
 ) -> tuple[float, float]:
     """Return the range of one command, given the widths of its kind. It holds the charge too."""
-    low, high = widths["measured" if basis == "measured" else "derived"]
-    if assumed_ms and charged_ms:
-        share, (lowest, highest) = min(assumed_ms / charged_ms, 1), widths["assumed"]
-        low, high = low + share * (lowest - low), high + share * (highest - high)
-    return min(max(mean_ms - inflated_ms, 0) * low, charged_ms), max(mean_ms * high, charged_ms)
+    line = totals.Line(charged_ms, assumed_ms, mean_ms, inflated_ms, 0, BASES.index(basis))
+    ends = totals.range_of(packed(widths), line)
+    return ends.low, ends.high
+
+
+def packed(widths: Mapping[str, tuple[float, float]]) -> "ctypes.Array[totals.Ends]":
+    return totals.Widths(*(tuple(widths[basis]) for basis in BASES))
 
 
 def shown(low_ms: float, high_ms: float) -> str:

@@ -1,9 +1,11 @@
 """Reads a trace a line at a time, so that its length does not matter."""
 
 import contextlib
+import io
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import IO, Annotated, Any, Literal
 
@@ -108,23 +110,39 @@ class Trace:
     options: Options
 
     def __iter__(self) -> Iterator[Record]:
+        return chain.from_iterable(self._blocks())
+
+    def _blocks(self) -> Iterator[Iterable[Record]]:
+        """Decode many lines in one call, unless there is something to say about one of them."""
         decoder = msgspec.json.Decoder(Record)
-        with _open(self.path) as file:
-            lines = _lines(file, self.path)
-            next(lines, None)
-            for number, line in lines:
-                try:
-                    record = decoder.decode(line)
-                except (msgspec.DecodeError, RecursionError) as error:
-                    if line.endswith("\n"):
-                        raise InputError(
-                            f"{self.path}: line {number}: not a command of a trace: {error}"
-                        ) from None
-                    self._warn(f"line {number} is cut off, and was left out")
+        with _open(self.path) as file, _as_utf8(self.path):
+            number, _ = next(_lines(file, self.path), (0, ""))
+            while text := file.read(MAX_LINE_LENGTH // 2):
+                text += file.readline(MAX_LINE_LENGTH)
+                count, records = text.count("\n"), []
+                is_whole = text.endswith("\n")
+                if is_whole and len(text) < MAX_LINE_LENGTH and '"last"' not in text:
+                    with contextlib.suppress(msgspec.DecodeError, RecursionError):
+                        records = decoder.decode_lines(text)
+                yield records if len(records) == count > 0 else self._one_by_one(text, number)
+                if not is_whole:
                     return
-                if record.last:
-                    self._warn("it reached its limit of size; any later commands are missing")
-                yield record
+                number += count
+
+    def _one_by_one(self, text: str, lines_before: int) -> Iterator[Record]:
+        for number, line in _lines(io.StringIO(text), self.path, lines_before):
+            try:
+                record = msgspec.json.decode(line, type=Record)
+            except (msgspec.DecodeError, RecursionError) as error:
+                if line.endswith("\n"):
+                    raise InputError(
+                        f"{self.path}: line {number}: not a command of a trace: {error}"
+                    ) from None
+                self._warn(f"line {number} is cut off, and was left out")
+                return
+            if record.last:
+                self._warn("it reached its limit of size; any later commands are missing")
+            yield record
 
     def _warn(self, cause: str) -> None:
         warnings.warn(f"{self.path}: {cause}", TruncatedTraceWarning, stacklevel=3)
@@ -172,12 +190,18 @@ def _open(path: Path) -> IO[str]:
         raise InputError(f"{path}: {error.strerror}") from None
 
 
-def _lines(file: IO[str], path: Path) -> Iterator[tuple[int, str]]:
-    try:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_LENGTH), ""), 1):
+def _lines(file: IO[str], path: Path, before: int = 0) -> Iterator[tuple[int, str]]:
+    with _as_utf8(path):
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_LENGTH), ""), before + 1):
             if len(line) == MAX_LINE_LENGTH:
                 raise InputError(f"{path}: line {number}: too long to be a line of a trace")
             if not line.isspace():
                 yield number, line
+
+
+@contextlib.contextmanager
+def _as_utf8(path: Path) -> Iterator[None]:
+    try:
+        yield
     except UnicodeDecodeError:
         raise InputError(f"{path}: not a trace: it is not UTF-8 text") from None

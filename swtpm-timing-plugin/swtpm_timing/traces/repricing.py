@@ -1,6 +1,6 @@
 """Prices a recorded run again, as another chip would have been charged for the same work."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -10,7 +10,9 @@ from swtpm_timing import profiles
 from swtpm_timing.options import Options
 from swtpm_timing.plugin import compiler
 from swtpm_timing.profiles import Profile
+from swtpm_timing.traces.batches import batches
 from swtpm_timing.traces.reader import Record, Trace
+from swtpm_timing.traces.summary import Adding, Summary
 
 
 def reprice(records: Iterable[Record], profile: Profile, options: Options) -> Iterator[Record]:
@@ -29,6 +31,14 @@ def reprice(records: Iterable[Record], profile: Profile, options: Options) -> It
             changed=None,
             charged_mj=round(charge.energy_mj, 6) if has_energy else None,
         )
+
+
+def repriced_totals(trace: Trace, chips: Sequence[Profile], options: Options) -> list[Summary]:
+    """Return `summarize(reprice(...))` for each chip, from one reading of the trace."""
+    adding = Adding([(compiler.pricer(chip, options), chip.has_energy) for chip in chips])
+    for batch in batches(trace):
+        adding.add(batch)
+    return adding.summaries()
 
 
 def repriced_header(trace: Trace, profile: Profile, options: Options) -> dict[str, Any]:

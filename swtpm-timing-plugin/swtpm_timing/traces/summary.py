@@ -1,10 +1,17 @@
 """Adds a trace up, command by command."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from array import array
+from collections.abc import Iterable, Sequence
+from copy import copy
+from ctypes import Array, c_double
+from dataclasses import dataclass, field, replace
+from operator import countOf
+from typing import Any
 
-from swtpm_timing.pricing import BASES
+from swtpm_timing import pricing
+from swtpm_timing.pricing import BASES, Pricer, totals
 from swtpm_timing.traces import ranges
+from swtpm_timing.traces.batches import Batch, Group, batches
 from swtpm_timing.traces.reader import Record
 
 _RSA_KEY_MS = 1000
@@ -66,30 +73,94 @@ class Summary:
 
 
 def summarize(records: Iterable[Record]) -> Summary:
-    summary = Summary()
-    rows: dict[str, CommandSummary] = {}
-    widths = ranges.shipped()
-    for record in records:
-        row = _add_to_row(rows, record, 1, record.rc != 0, record.charged_ms)
-        low_ms, high_ms = ranges.around(
-            widths[ranges.kind_of(record.command, record.ops)],
-            record.basis,
-            record.charged_ms,
-            record.assumed_ms,
-            record.charged_ms if record.mean_ms is None else record.mean_ms,
-            record.inflated_ms,
+    adding = Adding()
+    for batch in batches(records):
+        adding.add(batch)
+    return adding.summaries()[0]
+
+
+class Adding:
+    """Adds batches up: as they were charged, or else as each of `pricers` would charge them.
+
+    Each pricer comes with whether its profile has energy.
+    """
+
+    def __init__(self, pricers: Sequence[tuple[Pricer, bool]] = ()) -> None:
+        self._pricers = pricers
+        self._shared = Summary()  # what does not depend on the price
+        self._rows: dict[str, tuple[int, CommandSummary]] = {}
+        self._sums = [(totals.Row * 0)() for _ in range(len(pricers) or 1)]
+        self._basis_ms = [(c_double * len(BASES))() for _ in self._sums]
+        self._widths = {kind: ranges.packed(one) for kind, one in ranges.shipped().items()}
+
+    def add(self, batch: Batch) -> None:
+        groups = (totals.Group * len(batch.groups))(*map(self._count, batch.groups))
+        if any(group.example.stall_ms for group in batch.groups):
+            for stall_ms in batch.column("stall_ms"):
+                self._shared.stall_ms += stall_ms
+        if len(self._sums[0]) < len(self._rows):
+            self._sums = [(totals.Row * (2 * len(self._rows)))(*old) for old in self._sums]
+        columns = array("I", batch.group_of), batch.numbers("delivered_ms")
+        packed = totals.Batch(len(batch.records), *map(_address, columns), len(groups), groups)
+        (self._add_repriced if self._pricers else self._add_recorded)(batch, packed)
+
+    def summaries(self) -> list[Summary]:
+        energies = [has_energy for _, has_energy in self._pricers] or [None]
+        return list(map(self._summary, self._sums, self._basis_ms, energies))
+
+    def _count(self, group: Group) -> totals.Group:
+        one, shared = group.example, self._shared
+        if one.command not in self._rows:
+            self._rows[one.command] = len(self._rows), CommandSummary(one.command)
+        place, row = self._rows[one.command]
+        row.count += group.count
+        row.failed += group.count * (one.rc != 0)
+        shared.late += group.count * one.late
+        shared.interrupted += group.count * (one.interrupted is not None)
+        shared.faulted += group.count * (one.fault is not None)
+        widths = self._widths[ranges.kind_of(one.command, one.ops)]
+        mean_ms = -1 if one.mean_ms is None else one.mean_ms
+        return totals.Group(widths, place, mean_ms, one.inflated_ms, BASES.index(one.basis))
+
+    def _add_recorded(self, batch: Batch, packed: totals.Batch) -> None:
+        count = len(batch.records)
+        self._shared.changes += count - countOf(batch.column("changed"), None)
+        energy = None
+        if countOf(batch.column("charged_mj"), None) < count:
+            energy = array("d", [mj or 0.0 for mj in batch.column("charged_mj")])
+            for command in {one.command for one in batch.records if one.charged_mj is not None}:
+                self._rows[command][1].charged_mj = 0.0
+        columns = batch.numbers("charged_ms"), batch.numbers("assumed_ms"), energy
+        totals.add_recorded(self._sums[0], self._basis_ms[0], packed, *map(_address, columns))
+
+    def _add_repriced(self, batch: Batch, packed: totals.Batch) -> None:
+        each = [pricing.packed(group.example.work) for group in batch.groups]
+        works = (pricing.PackedWork * len(each))(*each)
+        idle_ns = array("q", [round(ms * 1e6) for ms in batch.column("idle_ms")])
+        for (pricer, _), sums, bases in zip(self._pricers, self._sums, self._basis_ms, strict=True):
+            if not totals.add_repriced(
+                sums, bases, packed, pricer.handle, works, _address(idle_ns)
+            ):
+                raise MemoryError
+
+    def _summary(
+        self, sums: "Array[totals.Row]", basis_ms: "Array[c_double]", has_energy: bool | None
+    ) -> Summary:
+        rows = {}
+        for place, counted in self._rows.values():
+            own = sums[place]
+            row = rows[counted.command] = copy(counted)
+            row.charged_ms, row.max_ms, row.basis = own.charged_ms, own.max_ms, BASES[own.basis]
+            row.charged_low_ms, row.charged_high_ms = own.range_ms.low, own.range_ms.high
+            row.delivered_ms = own.delivered_ms
+            row.charged_mj = own.charged_mj if has_energy or row.charged_mj is not None else None
+        return _totalled(
+            replace(self._shared, basis_ms=dict(zip(BASES, basis_ms, strict=True))), rows
         )
-        row.charged_low_ms += low_ms
-        row.charged_high_ms += high_ms
-        summary.late += record.late
-        summary.interrupted += record.interrupted is not None
-        summary.faulted += record.fault is not None
-        summary.stall_ms += record.stall_ms
-        summary.changes += record.changed is not None
-        rest = "measured" if record.basis == "measured" else "derived"
-        summary.basis_ms[rest] += record.charged_ms - record.assumed_ms
-        summary.basis_ms["assumed"] += record.assumed_ms
-    return _totalled(summary, rows)
+
+
+def _address(column: "array[Any] | None") -> int | None:
+    return None if column is None else column.buffer_info()[0]
 
 
 def add_up(summaries: Iterable[Summary], command: str | None = None) -> Summary:
@@ -99,7 +170,7 @@ def add_up(summaries: Iterable[Summary], command: str | None = None) -> Summary:
     for summary in summaries:
         for row in summary.commands:
             if command in (None, row.command):
-                _add_range(_add_to_row(rows, row, row.count, row.failed, row.max_ms), row)
+                _add_to_row(rows.setdefault(row.command, CommandSummary(row.command)), row)
         for name in ("late", "interrupted", "faulted", "stall_ms", "changes"):
             setattr(total, name, getattr(total, name) + getattr(summary, name))
         for basis, ms in summary.basis_ms.items():
@@ -107,45 +178,30 @@ def add_up(summaries: Iterable[Summary], command: str | None = None) -> Summary:
     return _totalled(total, rows)
 
 
-def _add_to_row(
-    rows: dict[str, CommandSummary],
-    part: Record | CommandSummary,
-    count: int,
-    failed: int,
-    max_ms: float,
-) -> CommandSummary:
-    if part.command not in rows:
-        rows[part.command] = CommandSummary(part.command)
-    row = rows[part.command]
-    _add(row, part, count)
-    row.failed += failed
-    row.max_ms = max(row.max_ms, max_ms)
-    if part.basis != row.basis:
-        row.basis = max(row.basis, part.basis, key=BASES.index)
-    return row
+def _add_to_row(row: CommandSummary, part: CommandSummary) -> None:
+    _add(row, part)
+    row.failed += part.failed
+    row.max_ms = max(row.max_ms, part.max_ms)
+    row.basis = max(row.basis, part.basis, key=BASES.index)
 
 
 def _totalled(summary: Summary, rows: dict[str, CommandSummary]) -> Summary:
     for row in rows.values():
         _round(row)
         row.mean_ms = round(row.charged_ms / row.count, 6)
-        _add(summary, row, row.count)
-        _add_range(summary, row)
+        _add(summary, row)
     _round(summary)
     summary.commands = sorted(rows.values(), key=lambda row: (-row.charged_ms, row.command))
     summary.basis_ms = {basis: round(ms, 6) for basis, ms in summary.basis_ms.items()}
     return summary
 
 
-def _add(total: Summary | CommandSummary, part: Record | CommandSummary, count: int) -> None:
-    total.count += count
+def _add(total: Summary | CommandSummary, part: CommandSummary) -> None:
+    total.count += part.count
     total.charged_ms += part.charged_ms
     total.delivered_ms += part.delivered_ms
     if part.charged_mj is not None:
         total.charged_mj = (total.charged_mj or 0.0) + part.charged_mj
-
-
-def _add_range(total: Summary | CommandSummary, part: CommandSummary) -> None:
     total.charged_low_ms += part.charged_low_ms
     total.charged_high_ms += part.charged_high_ms
 

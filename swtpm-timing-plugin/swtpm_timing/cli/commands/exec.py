@@ -15,7 +15,7 @@ from swtpm_timing.cli.output import warn
 from swtpm_timing.cli.summary_output import print_summary
 from swtpm_timing.errors import Error, InputError
 from swtpm_timing.faults import Fault
-from swtpm_timing.plugin import launch
+from swtpm_timing.plugin import relaunch
 from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.plugin.shim import Shim
 from swtpm_timing.scenarios import phase_marks
@@ -99,7 +99,7 @@ def _prepare(trace_folder: Path, trace: Path | None) -> None:
     if any(trace_folder.glob("*.jsonl")):
         warn(f"{trace_folder} holds earlier traces; they stay, and are left out of this summary")
     if trace:
-        launch.make_empty(trace)
+        relaunch.make_empty(str(trace))
 
 
 def _run(program: tuple[str, ...], environment: dict[str, str]) -> int:
@@ -130,13 +130,11 @@ def _conclude(shim: Shim, chip: profiles.Profile, copy: Path | None, *, is_provi
             click.echo(f"swtpm-timing: {_NONE_TIMED}")
             return False
         try:
-            found = traces.read_all(files)
-            summary = traces.add_up(map(traces.summarize, found))
+            click.echo()
+            summary = print_summary(traces.read_all(files), chip)
         except Error as error:
             warn(str(error))
             return True
-        click.echo()
-        print_summary(found, summary, chip)
         own = {"TPM2_Startup", "TPM2_Shutdown"}
         if is_provided and {row.command for row in summary.commands} <= own:
             warn(_NONE_SENT)

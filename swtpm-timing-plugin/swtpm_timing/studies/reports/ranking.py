@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from swtpm_timing import profiles
 from swtpm_timing.options import Options
-from swtpm_timing.plugin import compiler
+from swtpm_timing.plugin import compiler, profile_cache
 from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.pricing import Charge, Pricer, Work
 from swtpm_timing.profiles import Profile
@@ -83,7 +82,7 @@ def range_of(work: Work, charge: Charge) -> tuple[float, float]:
 
 def chips(tpm_versions: set[str], scale: float, own: Iterable[Profile] = ()) -> dict[str, Chip]:
     """Return every chip of these versions, by name: the installed ones, and a study's own."""
-    found = [profiles.find(name) for name in profiles.names() if name != _NO_CHIP]
+    found = [one for one in profile_cache.installed() if one.name != _NO_CHIP]
     found += own
     return {one.name: Chip(one, scale) for one in found if one.tpm_version in {None, *tpm_versions}}
 

@@ -9,6 +9,7 @@ from swtpm_timing import profiles, traces
 from swtpm_timing.cli.option_flags import profiles_flag, traces_argument
 from swtpm_timing.cli.output import json_option, print_json, print_table, warn
 from swtpm_timing.errors import InputError
+from swtpm_timing.plugin import profile_cache
 from swtpm_timing.traces.checking import Demands, Verdict
 
 _WORDS = {True: "works", False: "refuses", None: "unknown"}
@@ -28,7 +29,7 @@ def command(files: Sequence[Path], names: Sequence[str], everything: bool, as_js
     for chip in named:
         chip.require_version("2.0")
     demands = _demands(traces.read_all(files))
-    others = map(profiles.find, profiles.names() if everything or not named else ())
+    others = profile_cache.installed() if everything or not named else []
     rest = [chip for chip in others if chip.tpm_version == "2.0" and chip not in named]
     verdicts = [demands.verdict(chip) for chip in named + rest]
     if as_json:

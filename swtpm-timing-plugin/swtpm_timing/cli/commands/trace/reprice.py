@@ -11,11 +11,12 @@ from swtpm_timing.cli.option_flags import option_flags, profiles_flag, traces_ar
 from swtpm_timing.cli.output import json_option, print_json, print_table, warn
 from swtpm_timing.errors import InputError
 from swtpm_timing.options import PRICING_OPTIONS
+from swtpm_timing.plugin import profile_cache
 from swtpm_timing.pricing import BASES
 from swtpm_timing.profiles import Profile
 from swtpm_timing.traces import ranges
 from swtpm_timing.traces.export import write_trace
-from swtpm_timing.traces.repricing import repriced_header
+from swtpm_timing.traces.repricing import repriced_header, repriced_totals
 from swtpm_timing.traces.settings import require_alike
 
 
@@ -57,11 +58,8 @@ def command(
                 header = repriced_header(trace, chips[0], own)
                 write_trace(destination, header, traces.reprice(trace, chips[0], own))
 
-    def total(chip: Profile) -> traces.Summary:
-        repriced = (traces.reprice(one, chip, replace(one.options, **given)) for one in found)
-        return traces.add_up(map(traces.summarize, repriced))
-
-    summaries = [(chip, total(chip)) for chip in chips]
+    each = [repriced_totals(one, chips, replace(one.options, **given)) for one in found]
+    summaries = list(zip(chips, map(traces.add_up, zip(*each, strict=True)), strict=True))
     if everything:
         summaries.sort(key=lambda pair: pair[1].charged_ms)
     if as_json:
@@ -108,7 +106,7 @@ def _chips(found: Sequence[traces.Trace], names: Sequence[str], everything: bool
     if everything:
         if len(versions) > 1:
             raise InputError("no chip is both a TPM 1.2 and a TPM 2.0: give the traces of one")
-        chips += [p for p in map(profiles.find, profiles.names()) if p.tpm_version in versions]
+        chips += [p for p in profile_cache.installed() if p.tpm_version in versions]
     if not chips:
         chips = [profiles.find(header["profile"])]
         if profiles.digest(chips[0]) != header["digest"]:

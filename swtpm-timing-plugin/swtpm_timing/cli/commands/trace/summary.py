@@ -18,9 +18,9 @@ def command(files: Sequence[Path], as_json: bool) -> None:
     """Show where the time went, command by command. A TRACE may be a folder of traces."""
     found = traces.read_all(files)
     require_alike(found)
-    summary = traces.add_up(map(traces.summarize, found))
     if as_json:
+        summary = traces.add_up(map(traces.summarize, found))
         paths = [str(trace.path) for trace in found]
         print_json({"header": found[0].header, "traces": paths, **asdict(summary)})
     else:
-        print_summary(found, summary)
+        print_summary(found)
