@@ -27,7 +27,7 @@ _GIVEN_UP = re.compile(
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\]\d+\x07")
 _LOGIN_S = 30
 _REFUSED_S = 90  # sshd may start before the key is there, or before users may log in
-_POWER_OFF_S = 120
+_POWER_OFF_S = 300
 
 
 class Guest:
@@ -106,16 +106,17 @@ class Guest:
 
     def power_off(self) -> None:
         """Shut down in order: by a command, or else by the power button."""
+        deadline = time.monotonic() + _POWER_OFF_S
         if self.hardware.image.user:
             with suppress(Error):  # The connection may end first.
                 self.run("poweroff")
-        else:
-            virsh(self.uri, "shutdown", self.hardware.name)
-        deadline = time.monotonic() + _POWER_OFF_S
         while self.hardware.name in virsh(self.uri, "list", "--name").splitlines():
             if time.monotonic() > deadline:
                 raise Error(f"the guest did not power off within {_POWER_OFF_S} s")
-            time.sleep(0.5)
+            if not self.hardware.image.user:  # Again and again, as nothing may be listening yet.
+                with suppress(Error):
+                    virsh(self.uri, "shutdown", self.hardware.name)
+            time.sleep(1)
 
     def wait_for_boot(self) -> None:
         self.log_in()

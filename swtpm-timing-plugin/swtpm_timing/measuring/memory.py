@@ -97,7 +97,12 @@ def memory_table(measured: Measured, variant: str) -> str:
 
 
 def _run(what: str, *before: str) -> dict[tuple[str, str, str], str]:
-    command = [*before, paths.MEASURE_MLDSA, what, *paths.MLDSA_LIBRARIES.values()]
+    command: list[str | Path] = [
+        *before,
+        paths.MEASURE_MLDSA,
+        what,
+        *paths.MLDSA_LIBRARIES.values(),
+    ]
     rows = map(str.split, processes.output(command).splitlines())
     return {(scheme, library, op): figure for scheme, library, op, figure in rows}
 

@@ -66,7 +66,7 @@ def around(
 
 
 def packed(widths: Mapping[str, tuple[float, float]]) -> "ctypes.Array[totals.Ends]":
-    return totals.Widths(*(tuple(widths[basis]) for basis in BASES))
+    return totals.Widths(*(totals.Ends(*widths[basis]) for basis in BASES))
 
 
 def shown(low_ms: float, high_ms: float) -> str:

@@ -105,7 +105,7 @@ class Adding:
         (self._add_repriced if self._pricers else self._add_recorded)(batch, packed)
 
     def summaries(self) -> list[Summary]:
-        energies = [has_energy for _, has_energy in self._pricers] or [None]
+        energies: list[bool | None] = [has_energy for _, has_energy in self._pricers] or [None]
         return list(map(self._summary, self._sums, self._basis_ms, energies))
 
     def _count(self, group: Group) -> totals.Group:
@@ -130,7 +130,7 @@ class Adding:
             energy = array("d", [mj or 0.0 for mj in batch.column("charged_mj")])
             for command in {one.command for one in batch.records if one.charged_mj is not None}:
                 self._rows[command][1].charged_mj = 0.0
-        columns = batch.numbers("charged_ms"), batch.numbers("assumed_ms"), energy
+        columns = [batch.numbers("charged_ms"), batch.numbers("assumed_ms"), energy]
         totals.add_recorded(self._sums[0], self._basis_ms[0], packed, *map(_address, columns))
 
     def _add_repriced(self, batch: Batch, packed: totals.Batch) -> None:

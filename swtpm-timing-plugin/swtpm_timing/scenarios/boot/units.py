@@ -34,7 +34,7 @@ def critical_jobs(account: Account, ready_s: float, target: str | None) -> set[J
     early = [job for job in account.jobs if job.end_s < user_space_s]
     path = set()
     for jobs in (late, early):
-        at_s, unit = (ready_s, target) if jobs is late else (user_space_s, None)
+        at_s, unit = (ready_s, target or "") if jobs is late else (user_space_s, "")
         while before := [
             job
             for job in jobs
