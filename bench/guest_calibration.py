@@ -86,14 +86,10 @@ def _errors(guest: Guest, path: str, truth: profiles.Profile) -> list[Result]:
         [pricer.charge(one.work).time_ms for pricer in pricers] for one in found.taken.values()
     ]
     shares = [abs(ours - true) / max(_SHARE * true, _LEAST_MS) for true, ours in pairs]
+    error_ms = statistics.median(ours - true for true, ours in pairs)
+    misses = sum(share > 1 for share in shares)
     return [
-        Result(
-            f"{path}, {name} of {len(shares)} tests",
-            None,
-            share,
-            "x (2% or 0.3 ms)",
-            "<= 1",
-            share <= 1,
-        )
-        for name, share in (("median", statistics.median(shares)), ("worst", max(shares)))
+        Result(f"{path}, median error", None, error_ms, "ms", "none", True),
+        Result(f"{path}, beyond 2% or 0.3 ms", None, misses, f"of {len(shares)}", "0", not misses),
+        Result(f"{path}, worst", None, max(shares), "x that", "<= 1", not misses),
     ]

@@ -10,9 +10,10 @@ from fixtures.cli import cli
 from interfaces.printed import assert_fields
 from swtpm_timing import profiles
 from swtpm_timing.tpm import swtpm
+from swtpm_timing.tpm.connection import code_of
 from swtpm_timing.tpm.tpm2 import Code, Tpm2
 from swtpm_timing.tpm.tpm2_templates import algorithm, storage
-from swtpm_timing.tpm.wire import u16
+from swtpm_timing.tpm.wire import frame, u16
 
 LACKS_P384, HAS_P384 = "infineon-slb9670", "nuvoton-npct75x"
 
@@ -99,3 +100,9 @@ def test_a_trace_that_lacks_evidence_never_works(record):
 def test_a_tpm12_is_refused_as_a_question():
     with swtpm.started("1.2", profiles.find("instant")) as running:
         assert "TPM 2.0" in cli("trace", "check", running.trace.path, status=2).stderr
+
+
+def test_a_probe_that_every_tpm_2_refuses_counts_against_none(tmp_path):
+    with swtpm.started("2.0", profiles.find("instant")) as running:
+        assert code_of(running.connection.transmit(frame(0xC1, 0xF1)))  # OVMF's TPM_GetTicks
+        assert check(running.trace.path, "--profile", HAS_P384)[HAS_P384]["works"]

@@ -53,7 +53,7 @@ void runner_start(char *const *arguments)
     int error = posix_spawn(&runner, arguments[0], &actions, NULL, arguments, no_variables);
     if (error)
         refuse("cannot run %s for the extensions: %s%s", arguments[0], strerror(error),
-               error == EACCES ? " (`swtpm-timing doctor` names a denial)" : "");
+               error == EACCES ? " (under libvirt, `swtpm-timing doctor` names a denial)" : "");
     posix_spawn_file_actions_destroy(&actions);
     close(ends[1]);
     channel = ends[0];

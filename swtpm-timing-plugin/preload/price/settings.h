@@ -1,7 +1,16 @@
 /*
  * A profile and its options, as swtpm_timing/plugin/compiler.py writes them. Python has already
  * checked the costs and filled in those that the profile lacks. This side only refuses text that is
- * damaged or of another version. docs/architecture.md has the format.
+ * damaged or of another version.
+ *
+ * The lines lie between `swtpm-timing-table 1` and `end`. A spread is a count, and then pairs of a
+ * probability and a ratio to the mean. `unfit` marks an op that exceeds the chip's RAM.
+ *
+ *     options TPM_VERSION SEED SCALE MODE VARIANCE HAS_ENERGY BUS_NS TRACE_BYTES
+ * JSON_FOR_THE_HEADER cost OP BASIS MS MJ PARTS POOL_PRIMES SPREAD rule COMMAND VARIANT BASIS
+ * ADD_MS ADD_MJ IN_BYTE_MS IN_BYTE_MJ WORK_MS SPREAD unfit OP inflated MS fault COMMAND STALL_NS
+ * ANSWER NTH PROBABILITY [PCRS FOR_NS] list KIND only|lacks COUNT NUMBER... identity|limit PROPERTY
+ * VALUE
  */
 #pragma once
 

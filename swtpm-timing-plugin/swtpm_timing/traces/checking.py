@@ -53,6 +53,8 @@ class Verdict:
 
 def needs_of(record: Record) -> Iterator[Need]:
     """Yield what a TPM 2.0 command needed. Without `needs`, its name and variant still say some."""
+    if record.command.startswith("TPM2_0x") and record.rc and not record.refused:
+        return  # swtpm refused it too. OVMF sends one, to see whether this is a TPM 1.2.
     yield Need("commands", record.command)
     if record.command != "TPM2_ContextLoad":  # libtpms's contexts are larger than a chip's
         yield Need("limits", "max_command_size", record.in_bytes)
