@@ -8,6 +8,7 @@ import shlex
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 
 import msgspec
 
@@ -27,7 +28,11 @@ _JOBS = (
     "journalctl --boot --output=json --no-pager _PID=1 JOB_TYPE=start JOB_TYPE=stop"
     " --output-fields=UNIT,JOB_ID,JOB_RESULT,_SOURCE_REALTIME_TIMESTAMP"
 )
-_TPM_WORDS = re.compile("tpm|pcr|cryptsetup@|clevis|CredentialEncrypted|systemd-creds|measured-uki")
+_STAMPS = [f"{one}TimestampMonotonic" for one in ("InactiveExit", "ActiveEnter", "InactiveEnter")]
+_SHOW = f"systemctl show --all -p Id,After,{','.join(_STAMPS)}"
+_TPM_WORDS = re.compile(
+    "tpm[2_-]|/dev/tpm|pcr|cryptsetup@|clevis|CredentialEncrypted|systemd-creds|measured-uki"
+)
 _DOES_WORK = re.compile(r"^(?:Exec\w+|ConditionSecurity|\w+CredentialEncrypted)=.*", re.MULTILINE)
 
 
@@ -75,9 +80,13 @@ def ask(guest: Guest) -> Account:
     init_s = number(r"\[ *(\d{1,9}\.\d+)\] Run /init ", 1)
     user_space_s = number(r"UserspaceTimestampMonotonic=(\d{1,15})", 1e-6)
     jobs = jobs_in(_output(guest, _JOBS))
-    late = sorted({job.unit for job in jobs if job.end_s >= (user_space_s or 0)})
-    services = shlex.join(unit for unit in late if unit.endswith(".service"))
-    shown = _output(guest, f"systemctl show -p Id -p After -- {shlex.join(late)}") if late else b""
+    late = {job.unit for job in jobs if job.end_s >= (user_space_s or 0)}
+    shown = _output(guest, f"{_SHOW} -- '*.service' {shlex.join(sorted(late))}")
+    units = _properties(shown.decode(errors="replace"))
+    jobs = _with_unlogged(jobs, units)
+    services = shlex.join(
+        {job.unit for job in jobs if job.unit in units and job.unit.endswith(".service")}
+    )
     files = _output(guest, f"systemctl cat -- {services}") if services else b""
     return Account(
         events=events,
@@ -85,7 +94,7 @@ def ask(guest: Guest) -> Account:
         initrd_s=number(r"InitRDTimestampMonotonic=(\d{1,15})", 1e-6) or init_s,
         user_space_s=user_space_s,
         jobs=jobs,
-        after=_ordering(shown.decode(errors="replace")),
+        after={name: _names(one.get("After", "")) for name, one in units.items()},
         tpm_users=tpm_users({job.unit for job in jobs}, files.decode(errors="replace")),
     )
 
@@ -119,14 +128,27 @@ def tpm_users(units: set[str], files: str) -> set[str]:
     }
 
 
-def _ordering(shown: str) -> dict[str, set[str]]:
+def _properties(shown: str) -> dict[str, dict[str, str]]:
     blocks = (dict(re.findall(r"^(\w+)=(.*)", one, re.MULTILINE)) for one in shown.split("\n\n"))
-    # systemctl quotes a name that has a backslash, and doubles that.
-    return {
-        one["Id"]: {name.strip('"').replace("\\\\", "\\") for name in one.get("After", "").split()}
-        for one in blocks
-        if "Id" in one
-    }
+    return {printable(one["Id"])[:255]: one for one in blocks if "Id" in one}
+
+
+def _names(listed: str) -> set[str]:
+    """systemctl quotes a name that has a backslash, and doubles that."""
+    return {name.strip('"').replace("\\\\", "\\") for name in listed.split()}
+
+
+def _with_unlogged(jobs: list[Job], units: Mapping[str, Mapping[str, str]]) -> list[Job]:
+    """Until journald runs, systemd logs a job without its fields. A unit knows its last start."""
+    for name, known in islice(units.items(), _MAX_JOBS):
+        stamps = (known.get(key, "") for key in _STAMPS)
+        start_s, *ends = (int(us) / 1e6 if re.fullmatch("[0-9]{1,15}", us) else 0 for us in stamps)
+        end_s = min((one for one in ends if one > start_s), default=None)
+        own = [job for job in jobs if job.unit == name and job.end_s > start_s]
+        if start_s and end_s and not any(job.start_s < (start_s + end_s) / 2 for job in own):
+            cut_short = [job for job in own[:1] if job.start_s == job.end_s]
+            jobs = [*(job for job in jobs if job not in cut_short), Job(name, start_s, end_s)]
+    return jobs
 
 
 def _output(guest: Guest, command: str) -> bytes:
