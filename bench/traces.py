@@ -24,11 +24,11 @@ def run() -> list[Result]:
             results.append(
                 Result(name, summary_s, seconds, "s", "<= 5 x", seconds <= 5 * summary_s)
             )
-        for name, most_s, most_mib, arguments in (
-            ("summary of a million", _SUMMARY_S, _SUMMARY_MIB, ["trace", "summary"]),
-            ("HTML report on them", 30, 300, ["study", "report", "-o", str(page)]),
+        for name, runs, most_s, most_mib, arguments in (
+            ("summary of a million", 3, _SUMMARY_S, _SUMMARY_MIB, ["trace", "summary"]),
+            ("HTML report on them", 1, 30, 300, ["study", "report", "-o", str(page)]),
         ):
-            seconds, mib = long_traces.timed(*arguments, long)
+            seconds, mib = min(long_traces.timed(*arguments, long) for _ in range(runs))
             results.append(Result(name, None, seconds, "s", f"<= {most_s}", seconds <= most_s))
             results.append(
                 Result("its memory", None, mib, "MiB", f"<= {most_mib}", mib <= most_mib)

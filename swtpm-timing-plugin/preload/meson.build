@@ -55,9 +55,10 @@ preload = shared_module(
     'swtpm/wait.c',
   ),
   # A tail call into OpenSSL would make OpenSSL's own calls look like libtpms's. Fortified
-  # headers define poll() inline, where it could not be intercepted.
-  c_args: ['-fno-optimize-sibling-calls', '-U_FORTIFY_SOURCE'],
-  link_args: ['-Wl,-z,relro,-z,now'],
+  # headers define poll() inline, where it could not be intercepted. A command passes through
+  # many small functions in many files, which link-time optimisation inlines.
+  c_args: ['-fno-optimize-sibling-calls', '-U_FORTIFY_SOURCE', '-flto'],
+  link_args: ['-Wl,-z,relro,-z,now', '-flto', '-fno-optimize-sibling-calls', '-O2'],
   dependencies: [libcrypto, libtpms],
   gnu_symbol_visibility: 'hidden',
   install: true,
@@ -68,6 +69,7 @@ price = shared_module(
   'swtpm-timing-price',
   pricing_sources,
   'price/api.c',
+  'price/scan.c',
   'price/totals.c',
   gnu_symbol_visibility: 'hidden',
   install: true,

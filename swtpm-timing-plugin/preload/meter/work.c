@@ -39,6 +39,13 @@ const char *const op_names[OP_COUNT] = {
     "mldsa_verify_44",
 };
 
+int work_op_bound(const struct work *work)
+{
+    static const uint32_t none[OP_COUNT - OP_FIRST_RSA];
+
+    return memcmp(&work->counts[OP_FIRST_RSA], none, sizeof none) == 0 ? OP_FIRST_RSA : OP_COUNT;
+}
+
 int op_by_name(const char *name)
 {
     for (int op = 0; op < OP_COUNT; op++) {

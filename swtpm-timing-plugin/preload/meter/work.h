@@ -72,6 +72,9 @@ extern const char *const hash_names[HASH_COUNT];
 extern const char *const rsa_key_names[RSA_SIZE_COUNT];
 extern const char *const curve_names[CURVE_COUNT];
 
+/* Returns a bound on the ops that have a count. Most commands have none of the many later ones. */
+int work_op_bound(const struct work *work);
+
 /* Returns -1 for a name that is no op's. */
 int op_by_name(const char *name);
 

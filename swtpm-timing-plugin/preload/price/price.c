@@ -28,7 +28,7 @@ struct pricer {
     struct settings *settings;
     uint64_t op_draws[OP_COUNT];
     double pool_ms[OP_COUNT]; /* idle time that has gone into the next primes */
-    bool has_pool[OP_COUNT];  /* apart from the costs, so that a command reads few of those */
+    bool has_pool;
     uint64_t rule_draws[];
 };
 
@@ -236,8 +236,8 @@ void pricer_plan(const struct pricer *pricer, const struct work *work, struct pl
             strcmp(rule->command, work->command) == 0 && strcmp(rule->variant, work->variant) == 0;
         plan->rule_sequence = draw_sequence(settings->seed, rule->command, rule->variant);
     }
-    for (int op = 0; op < OP_COUNT; op++) {
-        if (work->counts[op] || pricer->has_pool[op])
+    for (int op = 0, bound = pricer->has_pool ? OP_COUNT : work_op_bound(work); op < bound; op++) {
+        if (work->counts[op] || settings->costs[op].pool_primes)
             plan->ops[plan->op_count++] = (uint8_t)op;
     }
 }
@@ -289,7 +289,7 @@ struct pricer *pricer_new(const char *compiled, size_t *bad_line)
     }
     pricer->settings = settings;
     for (int op = 0; op < OP_COUNT; op++) {
-        pricer->has_pool[op] = settings->costs[op].pool_primes > 0;
+        pricer->has_pool |= settings->costs[op].pool_primes > 0;
         pricer->pool_ms[op] = full_pool_ms(pricer, op);
     }
     return pricer;

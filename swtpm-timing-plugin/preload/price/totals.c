@@ -96,7 +96,6 @@ static void add(struct row *rows, double *basis_ms, const struct group *group,
     basis_ms[BASIS_ASSUMED] += line->assumed_ms;
 }
 
-/* `charged_mj` is NULL if there is no energy. */
 EXPORT void swtpm_timing_add_recorded(struct row *rows, double *basis_ms, const struct batch *batch,
                                       const double *charged_ms, const double *assumed_ms,
                                       const double *charged_mj)
@@ -108,7 +107,7 @@ EXPORT void swtpm_timing_add_recorded(struct row *rows, double *basis_ms, const 
             .assumed_ms = assumed_ms[i],
             .mean_ms = group->mean_ms < 0 ? charged_ms[i] : group->mean_ms,
             .inflated_ms = group->inflated_ms,
-            .charged_mj = charged_mj ? charged_mj[i] : 0,
+            .charged_mj = charged_mj[i],
             .basis = group->basis,
         };
 

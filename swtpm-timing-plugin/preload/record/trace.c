@@ -110,7 +110,7 @@ static void append_work(const struct work *work)
     add_count(",\"in_bytes\":", work->counts[OP_IN_BYTE]);
     add_count(",\"out_bytes\":", work->counts[OP_OUT_BYTE]);
     add(",\"ops\":{");
-    for (int op = OP_OUT_BYTE + 1; op < OP_COUNT; op++) {
+    for (int op = OP_OUT_BYTE + 1, bound = work_op_bound(work); op < bound; op++) {
         if (work->counts[op]) {
             add_string(separator, op_names[op]);
             add_count(":", work->counts[op]);

@@ -1,6 +1,18 @@
-"""The structures and functions of preload/price/totals.c."""
+"""The structures and functions of preload/price/totals.c and scan.c."""
 
-from ctypes import POINTER, Structure, c_bool, c_double, c_int, c_size_t, c_void_p
+from array import array
+from ctypes import (
+    POINTER,
+    Structure,
+    c_bool,
+    c_char_p,
+    c_double,
+    c_int,
+    c_size_t,
+    c_uint32,
+    c_void_p,
+)
+from typing import Any
 
 from swtpm_timing.pricing import BASES, library
 
@@ -61,3 +73,12 @@ add_recorded, add_repriced = library.swtpm_timing_add_recorded, library.swtpm_ti
 add_recorded.argtypes = [POINTER(Row), POINTER(c_double), POINTER(Batch), *[c_void_p] * 3]
 add_repriced.argtypes = add_recorded.argtypes
 add_recorded.restype, add_repriced.restype = None, c_bool
+
+COLUMNS = ("charged_ms", "assumed_ms", "charged_mj", "delivered_ms", "idle_ms")
+
+scan = library.swtpm_timing_scan
+scan.argtypes, scan.restype = [c_char_p, c_size_t, c_size_t, *[c_void_p] * 3], c_uint32
+
+
+def address(column: "array[Any]") -> int:
+    return column.buffer_info()[0]

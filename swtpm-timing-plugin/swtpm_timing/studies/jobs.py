@@ -1,8 +1,11 @@
 """Runs several of a study's cells at once, each job in a process and a lab of its own."""
 
+import math
 import multiprocessing
 import signal
 import sys
+import time
+from collections import defaultdict
 from multiprocessing.connection import Connection, wait
 from typing import cast
 
@@ -20,7 +23,9 @@ def run(study: Study, results: Store, jobs: int, progress: Progress) -> None:
     jobs = min(jobs, len(schedule.waiting))
     forking = multiprocessing.get_context("fork")
     workers, idle = [], []
-    running: dict[Connection, Cell] = {}
+    running: dict[Connection, tuple[Cell, float]] = {}
+    # Within a repeat the longest goes first, so that no job is left working alone at the end.
+    took_s: defaultdict[object, float] = defaultdict(lambda: math.inf)
     try:
         for _ in range(jobs):
             ours, theirs = forking.Pipe()
@@ -31,14 +36,17 @@ def run(study: Study, results: Store, jobs: int, progress: Progress) -> None:
             idle.append(ours)
         while running or schedule.waiting:
             while idle and schedule.waiting:
-                running[idle[-1]] = schedule.waiting.pop(0)
-                idle[-1].send(running[idle[-1]].id)
-                idle.pop()
+                cell = min(schedule.waiting, key=lambda one: (one.repeat, -took_s[_series(one)]))
+                schedule.waiting.remove(cell)
+                idle[-1].send(cell.id)
+                running[idle.pop()] = cell, time.monotonic()
             for pipe in cast(list[Connection], wait(list(running))):
                 if failure := pipe.recv():
                     raise Error(failure)
                 idle.append(pipe)
-                schedule.report_on(running.pop(pipe))
+                cell, start = running.pop(pipe)
+                took_s[_series(cell)] = time.monotonic() - start
+                schedule.report_on(cell)
     except (EOFError, ConnectionError):
         raise Error(
             "one of the jobs has died; run this again for the cells that are left"
@@ -48,6 +56,10 @@ def run(study: Study, results: Store, jobs: int, progress: Progress) -> None:
             worker.terminate()
         for worker in workers:
             worker.join()
+
+
+def _series(cell: Cell) -> object:
+    return cell.workload, cell.profile
 
 
 def _work(

@@ -93,6 +93,9 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=F
         )
 
 
+_DECODER = msgspec.json.Decoder(Record)
+
+
 class _Header(msgspec.Struct):
     profile: str
     digest: str
@@ -110,29 +113,37 @@ class Trace:
     options: Options
 
     def __iter__(self) -> Iterator[Record]:
-        return chain.from_iterable(self._blocks())
+        return chain.from_iterable(records for *_, records in self.blocks(MAX_LINE_LENGTH // 2))
 
-    def _blocks(self) -> Iterator[Iterable[Record]]:
-        """Decode many lines in one call, unless there is something to say about one of them."""
-        decoder = msgspec.json.Decoder(Record)
+    def blocks(self, characters: int) -> Iterator[tuple[str, int, Iterator[Record]]]:
+        """Yield whole lines, about so much at a time: their text, count and records."""
         with _open(self.path) as file, _as_utf8(self.path):
             number, _ = next(_lines(file, self.path), (0, ""))
-            while text := file.read(MAX_LINE_LENGTH // 2):
+            while text := file.read(characters):
                 text += file.readline(MAX_LINE_LENGTH)
-                count, records = text.count("\n"), []
-                is_whole = text.endswith("\n")
-                if is_whole and len(text) < MAX_LINE_LENGTH and '"last"' not in text:
-                    with contextlib.suppress(msgspec.DecodeError, RecursionError):
-                        records = decoder.decode_lines(text)
-                yield records if len(records) == count > 0 else self._one_by_one(text, number)
-                if not is_whole:
+                count = text.count("\n")
+                yield (
+                    text,
+                    count,
+                    chain.from_iterable(map(self._decoded, [text], [count], [number])),
+                )
+                if not text.endswith("\n"):
                     return
                 number += count
+
+    def _decoded(self, text: str, count: int, lines_before: int) -> Iterable[Record]:
+        """Decode the lines in one call, unless there may be something to say about one of them."""
+        if text.endswith("\n") and len(text) < MAX_LINE_LENGTH and '"last"' not in text:
+            with contextlib.suppress(msgspec.DecodeError, RecursionError):
+                records = _DECODER.decode_lines(text)
+                if len(records) == count:
+                    return records
+        return self._one_by_one(text, lines_before)
 
     def _one_by_one(self, text: str, lines_before: int) -> Iterator[Record]:
         for number, line in _lines(io.StringIO(text), self.path, lines_before):
             try:
-                record = msgspec.json.decode(line, type=Record)
+                record = _DECODER.decode(line)
             except (msgspec.DecodeError, RecursionError) as error:
                 if line.endswith("\n"):
                     raise InputError(

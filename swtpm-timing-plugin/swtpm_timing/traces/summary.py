@@ -5,8 +5,6 @@ from collections.abc import Iterable, Sequence
 from copy import copy
 from ctypes import Array, c_double
 from dataclasses import dataclass, field, replace
-from operator import countOf
-from typing import Any
 
 from swtpm_timing import pricing
 from swtpm_timing.pricing import BASES, Pricer, totals
@@ -96,12 +94,12 @@ class Adding:
     def add(self, batch: Batch) -> None:
         groups = (totals.Group * len(batch.groups))(*map(self._count, batch.groups))
         if any(group.example.stall_ms for group in batch.groups):
-            for stall_ms in batch.column("stall_ms"):
-                self._shared.stall_ms += stall_ms
+            for group in batch.in_order():
+                self._shared.stall_ms += group.example.stall_ms
         if len(self._sums[0]) < len(self._rows):
             self._sums = [(totals.Row * (2 * len(self._rows)))(*old) for old in self._sums]
-        columns = array("I", batch.group_of), batch.numbers("delivered_ms")
-        packed = totals.Batch(len(batch.records), *map(_address, columns), len(groups), groups)
+        columns = map(totals.address, (batch.group_of, batch.columns["delivered_ms"]))
+        packed = totals.Batch(len(batch.group_of), *columns, len(groups), groups)
         (self._add_repriced if self._pricers else self._add_recorded)(batch, packed)
 
     def summaries(self) -> list[Summary]:
@@ -118,29 +116,24 @@ class Adding:
         shared.late += group.count * one.late
         shared.interrupted += group.count * (one.interrupted is not None)
         shared.faulted += group.count * (one.fault is not None)
+        if not self._pricers:
+            shared.changes += group.count * (one.changed is not None)
+            row.charged_mj = row.charged_mj if one.charged_mj is None else 0.0
         widths = self._widths[ranges.kind_of(one.command, one.ops)]
         mean_ms = -1 if one.mean_ms is None else one.mean_ms
         return totals.Group(widths, place, mean_ms, one.inflated_ms, BASES.index(one.basis))
 
     def _add_recorded(self, batch: Batch, packed: totals.Batch) -> None:
-        count = len(batch.records)
-        self._shared.changes += count - countOf(batch.column("changed"), None)
-        energy = None
-        if countOf(batch.column("charged_mj"), None) < count:
-            energy = array("d", [mj or 0.0 for mj in batch.column("charged_mj")])
-            for command in {one.command for one in batch.records if one.charged_mj is not None}:
-                self._rows[command][1].charged_mj = 0.0
-        columns = [batch.numbers("charged_ms"), batch.numbers("assumed_ms"), energy]
-        totals.add_recorded(self._sums[0], self._basis_ms[0], packed, *map(_address, columns))
+        columns = (totals.address(batch.columns[name]) for name in totals.COLUMNS[:3])
+        totals.add_recorded(self._sums[0], self._basis_ms[0], packed, *columns)
 
     def _add_repriced(self, batch: Batch, packed: totals.Batch) -> None:
         each = [pricing.packed(group.example.work) for group in batch.groups]
         works = (pricing.PackedWork * len(each))(*each)
-        idle_ns = array("q", [round(ms * 1e6) for ms in batch.column("idle_ms")])
+        idle_ns = array("q", [round(ms * 1e6) for ms in batch.columns["idle_ms"]])
+        idle = totals.address(idle_ns)
         for (pricer, _), sums, bases in zip(self._pricers, self._sums, self._basis_ms, strict=True):
-            if not totals.add_repriced(
-                sums, bases, packed, pricer.handle, works, _address(idle_ns)
-            ):
+            if not totals.add_repriced(sums, bases, packed, pricer.handle, works, idle):
                 raise MemoryError
 
     def _summary(
@@ -157,10 +150,6 @@ class Adding:
         return _totalled(
             replace(self._shared, basis_ms=dict(zip(BASES, basis_ms, strict=True))), rows
         )
-
-
-def _address(column: "array[Any] | None") -> int | None:
-    return None if column is None else column.buffer_info()[0]
 
 
 def add_up(summaries: Iterable[Summary], command: str | None = None) -> Summary:
