@@ -18,6 +18,7 @@ HOST = (*VMS, "host")
 LAB = (*VMS, "lab")
 GUESTS = (*LAB, "guests")
 UEFI = (*GUESTS, "uefi")
+SEED = (*GUESTS, "seed")  # for cloud-init
 
 _IMPORT = "import:"
 _DEBIANS_MODULES = "/usr/lib/python3/dist-packages"

@@ -64,6 +64,7 @@ def _login(table: Table, file: Callable[[str], Path]) -> Login:
         for key in ("user", "ssh_key"):
             if key in table:
                 raise table.error(key, f'cannot go with login = "{method}"')
+        requirements.require(requirements.SEED if method == "cloud-init" else ())
         return Login(method)
     user, key_file = table.optional_text("user") or "root", file("ssh_key")
     if not _USER.fullmatch(user):
