@@ -58,7 +58,8 @@ def _of_text(text: str, lines: int) -> Batch | None:
         return None
     group_of, starts = array("I", [0]) * lines, array("I", [0]) * lines
     numbers = array("d", [0]) * (lines * len(totals.COLUMNS))
-    found = totals.scan(data, len(data), lines, *map(totals.address, (group_of, starts, numbers)))
+    filled = totals.address(group_of), totals.address(starts), totals.address(numbers)
+    found = totals.scan(data, len(data), lines, *filled)
     texts = (data[start : data.index(b"\n", start)] for start in starts[:found])
     try:
         examples = [msgspec.json.decode(line, type=Record) for line in texts]

@@ -98,7 +98,7 @@ class Adding:
                 self._shared.stall_ms += group.example.stall_ms
         if len(self._sums[0]) < len(self._rows):
             self._sums = [(totals.Row * (2 * len(self._rows)))(*old) for old in self._sums]
-        columns = map(totals.address, (batch.group_of, batch.columns["delivered_ms"]))
+        columns = totals.address(batch.group_of), totals.address(batch.columns["delivered_ms"])
         packed = totals.Batch(len(batch.group_of), *columns, len(groups), groups)
         (self._add_repriced if self._pricers else self._add_recorded)(batch, packed)
 
