@@ -21,7 +21,7 @@ from swtpm_timing.profiles import Profile, store
 from swtpm_timing.scenarios import application, runner
 from swtpm_timing.studies import applications
 from swtpm_timing.tpm import swtpm
-from swtpm_timing.tpm.provided import TCTI_VARIABLES, Provided
+from swtpm_timing.tpm.provided import TCTI_VARIABLES, ProvidedTpm
 from swtpm_timing.virt.lab import Lab
 
 
@@ -100,7 +100,7 @@ class TimedTpm(Traced):
 class ManagedTpm(TimedTpm):
     """A TPM behind a resource manager, which holds swtpm's `data_socket`."""
 
-    def __init__(self, request: Request, provided: Provided) -> None:
+    def __init__(self, request: Request, provided: ProvidedTpm) -> None:
         self._provided = provided
         super().__init__(request, provided.running)
 
@@ -132,7 +132,7 @@ def tpm(request: Request) -> Iterator[TimedTpm]:
     if request.resource_manager:
         with (
             lifetime.scratch_folder() as folder,
-            Provided(folder, request.profile, request.settings, folder / "trace.jsonl") as provided,
+            ProvidedTpm(folder, request.profile, request.settings, folder / "trace.jsonl") as provided,
         ):
             yield ManagedTpm(request, provided)
         return

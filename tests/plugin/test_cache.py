@@ -10,7 +10,7 @@ import pytest
 
 from fixtures.cli import cli, swtpm_timing
 from swtpm_timing import traces
-from swtpm_timing._support import remembered
+from swtpm_timing._support import file_cache
 from swtpm_timing.plugin import profile_cache
 from swtpm_timing.profiles import store, toml_format
 
@@ -18,8 +18,8 @@ from swtpm_timing.profiles import store, toml_format
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     (tmp_path / "cache").mkdir()
-    monkeypatch.setenv(remembered.CACHE_VARIABLE, str(tmp_path / "cache"))
-    return Path(remembered.users_folder())
+    monkeypatch.setenv(file_cache.CACHE_VARIABLE, str(tmp_path / "cache"))
+    return Path(file_cache.users_folder())
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def own(tmp_path, monkeypatch):
     """Writes an administrator's profile, which may be cached at once."""
     (tmp_path / "etc").mkdir()
     monkeypatch.setattr(store, "ADMINISTRATORS", tmp_path / "etc")
-    monkeypatch.setattr(remembered, "_SETTLED_NS", 0)
+    monkeypatch.setattr(file_cache, "_SETTLED_NS", 0)
 
     def write(name, text):
         time.sleep(0.02)  # longer than a tick of the file system's clock
@@ -57,7 +57,7 @@ def test_a_change_anywhere_in_a_profiles_line_is_seen(own, monkeypatch):
 
 
 def test_a_file_that_has_just_changed_is_not_cached(own, monkeypatch):
-    monkeypatch.setattr(remembered, "_SETTLED_NS", 60 * 10**9)
+    monkeypatch.setattr(file_cache, "_SETTLED_NS", 60 * 10**9)
     own("fresh", 'extends = "instant"')
     profile_cache.load("fresh")
     assert not is_cached("fresh", monkeypatch)
@@ -110,6 +110,6 @@ def test_run_does_the_same_the_second_time_without_the_command_line(tmp_path, mo
     assert "exists and is no trace" in run("precious")[1].stderr
 
 
-def test_the_help_is_the_same_when_it_is_remembered():
+def test_the_help_is_the_same_when_it_is_cached():
     usual = cli("--help", "profiles").stdout
     assert cli("--help").stdout == cli("--help").stdout == usual

@@ -8,7 +8,7 @@ import pytest
 from fixtures.cli import cli
 from swtpm_timing import profiles, traces
 from swtpm_timing.traces import savings
-from swtpm_timing.traces.habits import Habits
+from swtpm_timing.traces.patterns import Patterns
 
 CHIP = "infineon-slb9670"
 DISK_KEY = (Path(__file__).parents[2] / "examples/disk-key/disk-key.sh").read_text()
@@ -26,9 +26,9 @@ def run(tmp_path, monkeypatch):
     def run(script):
         flags = ("--profile", CHIP, "--mode", "account", "--variance", "mean", "--trace", "trace")
         done = cli("exec", "--tpm", *flags, "--", "sh", "-ec", script)
-        habits = Habits()
-        habits.add(traces.read("trace"), "tpm", "")
-        found = savings.savings(habits, CHIP, savings.price_on(profiles.find(CHIP)))
+        patterns = Patterns()
+        patterns.add(traces.read("trace"), "tpm", "")
+        found = savings.savings(patterns, CHIP, savings.price_on(profiles.find(CHIP)))
         return traces.summarize(traces.read("trace")).charged_ms, found, done.stderr
 
     return run
@@ -66,7 +66,7 @@ def test_following_the_first_finding_saves_what_it_said(run, kind, before, after
     assert before_ms - run(after)[0] == pytest.approx(first.saving_ms, rel=0.25)
 
 
-def test_each_habit_is_found_and_the_largest_comes_first(run):
+def test_each_pattern_is_found_and_the_largest_comes_first(run):
     script = """
         tpm2_createprimary -Q -G rsa -c parent; echo word | tpm2_create -Q -C parent -i - -u u -r r
         tpm2_create -Q -C parent -G aes128 -c aes; head -c 16000 /dev/zero >data

@@ -14,8 +14,8 @@ from swtpm_timing.plugin import profile_cache
 from swtpm_timing.profiles import Profile
 from swtpm_timing.traces import ranges, savings
 from swtpm_timing.traces.batches import Batch, batches
-from swtpm_timing.traces.habits import Habits
-from swtpm_timing.traces.summary import Adding
+from swtpm_timing.traces.patterns import Patterns
+from swtpm_timing.traces.summary import Accumulator
 
 _WIDTH = 100
 
@@ -24,8 +24,8 @@ def print_summary(
     all_traces: Sequence[traces.Trace], chip: Profile | None = None
 ) -> traces.Summary:
     """It ends with the first finding. `chip` is the traces' profile, if that is not installed."""
-    habits = Habits()
-    summary = traces.add_up([_read(trace, habits) for trace in all_traces])
+    patterns = Patterns()
+    summary = traces.add_up([_read(trace, patterns) for trace in all_traces])
     first = all_traces[0]
     options = [f"{name} {value}" for name, value in asdict(first.options).items()]
     options += ["persona"] * ("persona" in first.header)
@@ -69,29 +69,29 @@ def print_summary(
         )
     if summary.changes:
         click.echo(f"Changes of settings during the run: {summary.changes}; above are the first.")
-    if finding := _first_finding(first, habits, chip):
+    if finding := _first_finding(first, patterns, chip):
         click.echo("\n" + textwrap.fill(printable(finding), _WIDTH, break_on_hyphens=False))
     return summary
 
 
-def _read(trace: traces.Trace, habits: Habits) -> traces.Summary:
-    adding = Adding()
+def _read(trace: traces.Trace, patterns: Patterns) -> traces.Summary:
+    accumulator = Accumulator()
 
     def added() -> Iterator[Batch]:
         for batch in batches(trace):
-            adding.add(batch)
+            accumulator.add(batch)
             yield batch
 
-    habits.add_batches(added(), str(trace.path), "")
-    return adding.summaries()[0]
+    patterns.add_batches(added(), str(trace.path), "")
+    return accumulator.summaries()[0]
 
 
-def _first_finding(first: traces.Trace, habits: Habits, chip: Profile | None) -> str | None:
+def _first_finding(first: traces.Trace, patterns: Patterns, chip: Profile | None) -> str | None:
     try:
         chip = chip or profile_cache.find(first.header["profile"])
         price = savings.price_on(chip, first.options.scale)
-        found = savings.savings(habits, chip.name, price)
-        main_cost = savings.main_cost(habits, chip.name, price, found)
+        found = savings.savings(patterns, chip.name, price)
+        main_cost = savings.main_cost(patterns, chip.name, price, found)
     except InputError:  # The profile is not on this host.
         return None
     return " ".join(filter(None, [main_cost, *(one.text for one in found[:1])]))

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from swtpm_timing._support import remembered
+from swtpm_timing._support import file_cache
 from swtpm_timing._support.messages import Progress
 
-VARIABLE = remembered.CACHE_VARIABLE
+VARIABLE = file_cache.CACHE_VARIABLE
 KEEP_UNUSED_S = 30 * 24 * 3600
 
 # Part of every key. Raise it when the same inputs come to give another entry.
@@ -18,7 +18,7 @@ _FORMAT = 1
 
 
 def folder() -> Path:
-    return Path(remembered.cache_folder())
+    return Path(file_cache.cache_folder())
 
 
 def contents(root: Path) -> list[tuple[str, str]]:

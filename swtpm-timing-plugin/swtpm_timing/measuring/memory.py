@@ -25,7 +25,7 @@ _SIZES = {
 }
 
 
-class Figure(msgspec.Struct, frozen=True):
+class Measurement(msgspec.Struct, frozen=True):
     """The peak of stack and heap in one operation, without its keys, message and signature."""
 
     scheme: str  # p256, ed25519, mldsa or hybrid
@@ -37,9 +37,9 @@ class Figure(msgspec.Struct, frozen=True):
 
 class Measured(msgspec.Struct, frozen=True):
     machine: str
-    figures: list[Figure]
+    figures: list[Measurement]
 
-    def of(self, scheme: str, variant: str | None, operation: str) -> Figure:
+    def of(self, scheme: str, variant: str | None, operation: str) -> Measurement:
         wanted = scheme, variant, operation
         return next(f for f in self.figures if (f.scheme, f.variant, f.operation) == wanted)
 
@@ -66,7 +66,7 @@ def measure() -> Measured:
     for (scheme, library, operation), host_us in _run("time").items():
         with_it, without = peaks[scheme, library, operation]
         variant = variants.get(library)
-        figures.append(Figure(scheme, variant, operation, with_it - without, float(host_us)))
+        figures.append(Measurement(scheme, variant, operation, with_it - without, float(host_us)))
     valgrind = processes.output(["valgrind", "--version"]).strip()
     return Measured(f"{platform.machine()}, {valgrind}", figures)
 

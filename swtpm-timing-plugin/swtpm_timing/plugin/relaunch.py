@@ -8,7 +8,7 @@ import marshal
 import os
 from collections.abc import Mapping, Sequence
 
-from swtpm_timing._support import remembered
+from swtpm_timing._support import file_cache
 from swtpm_timing.errors import InputError
 
 PROBE_ANSWER = "swtpm-timing plugin loaded\n"
@@ -63,12 +63,12 @@ def split(arguments: Sequence[str]) -> tuple[str, str | None, list[str]] | None:
     )
 
 
-def again(arguments: Sequence[str]) -> None:
+def exec_if_cached(arguments: Sequence[str]) -> None:
     """Become swtpm, if `run` was given these options before. Otherwise return."""
     key, trace, command = split(arguments) or ("", None, [])
-    if not key or not (kept := remembered.recall(remembered.users_folder(), key)):
+    if not key or not (cached := file_cache.get(file_cache.users_folder(), key)):
         return
-    program, loader_variables, compiled = marshal.loads(kept)
+    program, loader_variables, compiled = marshal.loads(cached)
     variables = environment(loader_variables)
     try:
         if not _loads(program, variables) or (trace is not None and os.path.isdir(trace or ".")):

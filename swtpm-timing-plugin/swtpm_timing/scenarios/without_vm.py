@@ -18,13 +18,13 @@ from swtpm_timing.options import Options
 from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.profiles import Profile
 from swtpm_timing.scenarios import phase_marks
-from swtpm_timing.tpm.provided import Provided
+from swtpm_timing.tpm.provided import ProvidedTpm
 
 
 class Host:
     """As much of a `Guest` as an application needs. `files` is where its commands start."""
 
-    def __init__(self, folder: Path, tpm: Provided, timeout_s: float, stack: ExitStack) -> None:
+    def __init__(self, folder: Path, tpm: ProvidedTpm, timeout_s: float, stack: ExitStack) -> None:
         self.files, self.marks = folder / "files", folder / "tpm-phase"
         self.console = self.marks / "log"
         self.tpm, self.timeout_s = tpm, timeout_s
@@ -88,7 +88,7 @@ def started(
         with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
             tar.extractall(folder / "files")  # our own archive, of plain files
         untimed = replace(settings, options=Options(mode="account"), faults=())
-        tpm = stack.enter_context(Provided(folder / "tpm", profile, untimed, None))
+        tpm = stack.enter_context(ProvidedTpm(folder / "tpm", profile, untimed, None))
         host = Host(folder, tpm, timeout_s, stack)
         if prepare:
             host.prepare(f"set -e\n{prepare}")

@@ -40,10 +40,10 @@ def completeness(results: Results) -> list[Check]:
     ]
     checks += [
         Check(
-            f"{cell.workload} on {cell.profile}", f"repeat {cell.repeat} is whole", "failed", flaw
+            f"{cell.workload} on {cell.profile}", f"repeat {cell.repeat} is whole", "failed", problem
         )
         for run in results.finished
-        if (cell := run.cell).profile and (flaw := evidence.flaw_of(run))
+        if (cell := run.cell).profile and (problem := evidence.problem_with(run))
     ]
     name, count = results.manifest.name, len(results.finished)
     verdict: Verdict = "passed" if results.series() else "failed"

@@ -10,7 +10,7 @@ from swtpm_timing.traces import Record, Summary, add_up
 _BLOCK = 1 << 20
 
 
-def flaw_of(run: Finished) -> str | None:
+def problem_with(run: Finished) -> str | None:
     """Return why a timed cell's figures cannot be trusted, if there is a reason."""
     phases = run.result.phases
     if run.result.tpm is None or any(phase.tpm is None for phase in phases):
@@ -24,7 +24,7 @@ def flaw_of(run: Finished) -> str | None:
         return "its phases do not add up to its total"
     for guest, path in run.traces.items():
         needed = max(phase.seqs[guest][1] - 1 for phase in phases if guest in phase.seqs)
-        if cause := _flaw_of_trace(path, needed):
+        if cause := _problem_with_trace(path, needed):
             return f"the trace {path.name} {cause}"
     return None
 
@@ -33,7 +33,7 @@ def _counts(summary: Summary) -> dict[str, int]:
     return {row.command: row.count for row in summary.commands}
 
 
-def _flaw_of_trace(path: Path, needed: int) -> str | None:
+def _problem_with_trace(path: Path, needed: int) -> str | None:
     """Lines are only counted, so that this takes no time. The last says if there were more."""
     if not path.is_file():
         return "is missing"

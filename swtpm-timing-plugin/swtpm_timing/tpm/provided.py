@@ -27,7 +27,7 @@ _VOLATILE_STATE = "tpm2-00.volatilestate"
 _MAX_FOLDER_BYTES = 90  # A socket's whole path has at most 107.
 
 
-class Provided(ExitStack):
+class ProvidedTpm(ExitStack):
     """A running TPM, with its files in the empty `folder`. Closing this ends it.
 
     With `state`, the TPM lives on in that folder. Without a profile it is a stock swtpm.

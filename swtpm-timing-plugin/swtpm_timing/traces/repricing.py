@@ -12,7 +12,7 @@ from swtpm_timing.plugin import compiler
 from swtpm_timing.profiles import Profile
 from swtpm_timing.traces.batches import batches
 from swtpm_timing.traces.reader import Record, Trace
-from swtpm_timing.traces.summary import Adding, Summary
+from swtpm_timing.traces.summary import Accumulator, Summary
 
 
 def reprice(records: Iterable[Record], profile: Profile, options: Options) -> Iterator[Record]:
@@ -35,10 +35,10 @@ def reprice(records: Iterable[Record], profile: Profile, options: Options) -> It
 
 def repriced_totals(trace: Trace, chips: Sequence[Profile], options: Options) -> list[Summary]:
     """Return `summarize(reprice(...))` for each chip, from one reading of the trace."""
-    adding = Adding([(compiler.pricer(chip, options), chip.has_energy) for chip in chips])
+    accumulator = Accumulator([(compiler.pricer(chip, options), chip.has_energy) for chip in chips])
     for batch in batches(trace):
-        adding.add(batch)
-    return adding.summaries()
+        accumulator.add(batch)
+    return accumulator.summaries()
 
 
 def repriced_header(trace: Trace, profile: Profile, options: Options) -> dict[str, Any]:

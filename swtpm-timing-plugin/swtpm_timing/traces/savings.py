@@ -9,7 +9,7 @@ from swtpm_timing.plugin import compiler
 from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.pricing import Pricer, Work, version_of
 from swtpm_timing.profiles import Profile
-from swtpm_timing.traces.habits import Habit, Habits
+from swtpm_timing.traces.patterns import Pattern, Patterns
 from swtpm_timing.traces.units import duration, listing
 
 Price = Callable[[Iterable[tuple[Work, int]]], float]
@@ -93,27 +93,27 @@ def total_ms(compiled: str, works: Iterable[tuple[Work, int]]) -> float:
     return sum(pricer.charge(work).time_ms * count for work, count in works)
 
 
-def savings(habits: Habits, profile: str, price: Price) -> list[Finding]:
-    total_ms = price(habits.everything.works())
+def savings(patterns: Patterns, profile: str, price: Price) -> list[Finding]:
+    total_ms = price(patterns.everything.works())
     found = []
-    for kind, habit in habits.found.items():
+    for kind, pattern in patterns.found.items():
         is_ecc = kind.startswith("rsa-")
-        works = list(_with_ecc_form(habit) if is_ecc else habit.works())
+        works = list(_with_ecc_form(pattern) if is_ecc else pattern.works())
         saving_ms = price(works) - (price((_with_ecc(w), n) for w, n in works) if is_ecc else 0)
         if (
             saving_ms >= max(_LEAST_MS, _LEAST_SHARE * total_ms)
-            and habit.calls.total() >= _LEAST_CALLS.get(kind, 1)
-            and (kind != "swapping" or habits.is_managed)
+            and pattern.calls.total() >= _LEAST_CALLS.get(kind, 1)
+            and (kind != "swapping" or patterns.is_managed)
         ):
-            own = [work for work, _ in works if kind == "swapping" or work.command in habit.calls]
-            found.append(_finding(kind, habit, own, profile, saving_ms, total_ms))
+            own = [work for work, _ in works if kind == "swapping" or work.command in pattern.calls]
+            found.append(_finding(kind, pattern, own, profile, saving_ms, total_ms))
     return largest_first(found)
 
 
-def main_cost(habits: Habits, profile: str, price: Price, findings: list[Finding]) -> str | None:
+def main_cost(patterns: Patterns, profile: str, price: Price, findings: list[Finding]) -> str | None:
     """Name the commands that take most of the time, unless a finding explains that much."""
     by_command: dict[str, float] = {}
-    for work, count in habits.everything.works():
+    for work, count in patterns.everything.works():
         by_command[work.command] = by_command.get(work.command, 0) + price([(work, count)])
     total_ms, named, share = sum(by_command.values()), [], 0.0
     if not total_ms or any((one.saving_ms or 0) > total_ms / 2 for one in findings):
@@ -126,25 +126,25 @@ def main_cost(habits: Habits, profile: str, price: Price, findings: list[Finding
 
 
 def _finding(
-    kind: str, habit: Habit, works: list[Work], profile: str, saving_ms: float, total_ms: float
+    kind: str, pattern: Pattern, works: list[Work], profile: str, saving_ms: float, total_ms: float
 ) -> Finding:
     seen, advice = _WORDS[kind]
     commands = sorted({work.command for work in works})
     seen = seen.format(
         commands=listing(commands),
         variants=listing(sorted({work.variant for work in works})),
-        calls=habit.calls.total(),
-        calls_and_first=habit.calls.total() + 1,
+        calls=pattern.calls.total(),
+        calls_and_first=pattern.calls.total() + 1,
     )
-    phases = [phase for phase in habit.phases if phase]
+    phases = [phase for phase in pattern.phases if phase]
     where = f", in {listing(phases)}" if phases else ""
     saving = f"{duration(saving_ms)} of {duration(total_ms)} on {profile}{where}"
     text = f"{seen} {advice} That would save about {saving}."
     return Finding(kind, commands, text, round(saving_ms, 6), profile, phases, advice)
 
 
-def _with_ecc_form(habit: Habit) -> Iterator[tuple[Work, int]]:
-    for work, count in habit.works():
+def _with_ecc_form(pattern: Pattern) -> Iterator[tuple[Work, int]]:
+    for work, count in pattern.works():
         has_twin = any(op.rpartition("_")[0] in _ECC_OPS for op in work.ops)
         if has_twin and version_of(work.command) == "2.0" and work.command not in _WITHOUT_ECC_FORM:
             yield work, count

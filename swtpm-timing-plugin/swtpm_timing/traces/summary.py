@@ -71,13 +71,13 @@ class Summary:
 
 
 def summarize(records: Iterable[Record]) -> Summary:
-    adding = Adding()
+    accumulator = Accumulator()
     for batch in batches(records):
-        adding.add(batch)
-    return adding.summaries()[0]
+        accumulator.add(batch)
+    return accumulator.summaries()[0]
 
 
-class Adding:
+class Accumulator:
     """Adds batches up: as they were charged, or else as each of `pricers` would charge them.
 
     Each pricer comes with whether its profile has energy.

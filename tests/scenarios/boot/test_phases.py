@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fixtures.boots import assert_adds_up, assert_agrees_with_the_logs, timed_cell
-from swtpm_timing.scenarios.boot import phases, witness
+from swtpm_timing.scenarios.boot import phases, boot_log
 from swtpm_timing.scenarios.boot.clock import Clock, Reading
-from swtpm_timing.scenarios.boot.witness import Account, Job
+from swtpm_timing.scenarios.boot.boot_log import BootLog, Job
 from swtpm_timing.tpm.event_log import EV_EFI_BOOT_SERVICES_APPLICATION, Event
 from swtpm_timing.traces import Record
 
@@ -20,7 +20,7 @@ COMMANDS = [
     *[(111, "GetCapability"), (111.5, "SelfTest"), (112, "PCR_Extend"), (116, "Unseal")],
     *[(121, "CreatePrimary"), (123, "Load"), (126, "GetRandom"), (132, "Quote")],
 ]
-ACCOUNT = Account(
+LOG = BootLog(
     events=[Event(0, 8, b""), Event(4, EV_EFI_BOOT_SERVICES_APPLICATION, b""), Event(9, 6, b"")],
     ima_entries=1,
     initrd_s=4,
@@ -51,15 +51,15 @@ def records(commands):
     ]
 
 
-SEEN = phases.Seen(records(COMMANDS), 100, 130, 135, Clock(ZERO, 0.6), ACCOUNT, "goal.target")
+BOOT = phases.Boot(records(COMMANDS), 100, 130, 135, Clock(ZERO, 0.6), LOG, "goal.target")
 
 
-def counts(seen):
-    return {part.name: len(part.seqs) for part in phases.of(seen)}
+def counts(boot):
+    return {part.name: len(part.seqs) for part in phases.of(boot)}
 
 
 def test_phases_units_and_the_critical_path():
-    parts = phases.of(SEEN)
+    parts = phases.of(BOOT)
     assert [(part.name, len(part.seqs), part.critical_ms) for part in parts] == [
         ("firmware", 3, 30),
         ("boot loader", 1, 10),
@@ -74,7 +74,7 @@ def test_phases_units_and_the_critical_path():
         ("needed.service", True),
         (None, None),
     ]
-    assert phases.checks(replace(SEEN, clock=Clock(ZERO, 2.25)), parts) == {
+    assert phases.checks(replace(BOOT, clock=Clock(ZERO, 2.25)), parts) == {
         "clock_error_ms": 2250,
         "commands_near_a_boundary": 4,
         "extends_before_the_kernel": 3,
@@ -85,12 +85,12 @@ def test_phases_units_and_the_critical_path():
 
 
 def test_what_cannot_be_told_apart_is_joined():
-    short_log = replace(SEEN, account=replace(ACCOUNT, events=ACCOUNT.events[1:]))
+    short_log = replace(BOOT, log=replace(LOG, events=LOG.events[1:]))
     assert counts(short_log)["firmware and boot loader"] == 4
     joined = {"firmware and boot loader": 4, "kernel and user space": 7, "after ready": 1}
-    assert counts(replace(SEEN, account=Account())) == joined
-    assert counts(replace(SEEN, account=Account(), clock=None)) == joined
-    assert counts(replace(SEEN, records=[])) == {"boot": 0, "after ready": 0}
+    assert counts(replace(BOOT, log=BootLog())) == joined
+    assert counts(replace(BOOT, log=BootLog(), clock=None)) == joined
+    assert counts(replace(BOOT, records=[])) == {"boot": 0, "after ready": 0}
 
 
 times = st.floats(0, 40)
@@ -105,9 +105,9 @@ times = st.floats(0, 40)
     st.lists(st.builds(Job, st.sampled_from(["a.service", "b.service"]), times, times)),
 )
 def test_every_command_is_in_one_phase_whatever_the_guest_says(commands, zero, initrd, user, jobs):
-    account = replace(ACCOUNT, initrd_s=initrd, user_space_s=user, jobs=jobs)
+    log = replace(LOG, initrd_s=initrd, user_space_s=user, jobs=jobs)
     parts = phases.of(
-        replace(SEEN, records=records(commands), clock=Clock(zero, 0), account=account)
+        replace(BOOT, records=records(commands), clock=Clock(zero, 0), log=log)
     )
     assert [seq for part in parts for seq in part.seqs] == list(range(1, len(commands) + 1))
     assert all(part.start <= part.end for part in parts)
@@ -130,7 +130,7 @@ def test_the_journal_is_read_by_when_each_message_was_sent():
         return json.dumps(stamps | job | more).encode()
 
     lines = [line("102000000"), b"\xff{", b"[" * 10**5, line("105000000", JOB_RESULT="done")]
-    assert witness.jobs_in(b"\n".join(lines)) == [Job("a.service", 2, 5)]
+    assert boot_log.jobs_in(b"\n".join(lines)) == [Job("a.service", 2, 5)]
 
 
 def test_a_unit_uses_the_tpm_by_its_name_or_by_what_it_runs():
@@ -139,7 +139,7 @@ def test_a_unit_uses_the_tpm_by_its_name_or_by_what_it_runs():
         "# /lib/c.service\n# /etc/c.service.d/x.conf\nLoadCredentialEncrypted=x\n"
     )
     users = {"b@1.service", "c.service", "systemd-pcrphase.service"}
-    assert witness.tpm_users({"a.service", *users}, files) == users
+    assert boot_log.tpm_users({"a.service", *users}, files) == users
 
 
 @pytest.mark.vm

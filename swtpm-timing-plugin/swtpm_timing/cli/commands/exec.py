@@ -19,7 +19,7 @@ from swtpm_timing.plugin import relaunch
 from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.plugin.shim import Shim
 from swtpm_timing.scenarios import phase_marks
-from swtpm_timing.tpm.provided import Provided
+from swtpm_timing.tpm.provided import ProvidedTpm
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 _NOT_FOUND, _CANNOT_RUN = 127, 126
@@ -81,7 +81,7 @@ def command(
             if tpm:
                 (folder / "tpm").mkdir()
                 stack.callback(shim.traces)  # removes the trace of a TPM that did not start
-                provided = Provided(folder / "tpm", chip, settings, shim.new_trace(), state)
+                provided = ProvidedTpm(folder / "tpm", chip, settings, shim.new_trace(), state)
                 environment |= stack.enter_context(provided).variables()
             status = _run(program, environment)
             if provided and state:

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from swtpm_timing import profiles
-from swtpm_timing._support import remembered, requirements
+from swtpm_timing._support import file_cache, requirements
 from swtpm_timing._support.stock import past_wrapper
 from swtpm_timing.cli.option_flags import extension_flag, fault_flag, option_flags, profile_flag
 from swtpm_timing.faults import Fault
@@ -52,6 +52,6 @@ def command(
     # Extensions are loaded at every start, so that a broken one stops it.
     if is_plain and not extensions and not store.is_file_name(profile):
         compiled = Path(environment["SWTPM_TIMING_TABLE"]).read_text("utf-8")
-        kept = marshal.dumps((program, preloading.loader_variables(), compiled))
-        remembered.keep(remembered.users_folder(), key, kept, store.inputs_of(chip), began_ns)
+        cached = marshal.dumps((program, preloading.loader_variables(), compiled))
+        file_cache.put(file_cache.users_folder(), key, cached, store.inputs_of(chip), began_ns)
     os.execvpe(program, swtpm, environment)

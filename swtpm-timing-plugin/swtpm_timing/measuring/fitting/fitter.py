@@ -87,11 +87,11 @@ def _costs(groups: Sequence[Sequence[Observation]], tpm2: bool) -> dict[str, Cos
     merged = assumptions.merged_ops(groups) if tpm2 else {}
     costs = {}
     for op, time_ms in least_squares.solve(groups, merged).items():
-        witnesses = [observation for observation in observations if _shows(observation, op)]
-        if witnesses:
-            witness = min(witnesses, key=lambda observation: BASES.index(observation.basis))
-            source = f"fitted to: {witness.source}"
-            costs[op] = Cost(rounding.rounded(time_ms, 4), _at_best_derived(witness), source)
+        evidence = [observation for observation in observations if _shows(observation, op)]
+        if evidence:
+            best = min(evidence, key=lambda observation: BASES.index(observation.basis))
+            source = f"fitted to: {best.source}"
+            costs[op] = Cost(rounding.rounded(time_ms, 4), _at_best_derived(best), source)
     if "out_byte" in merged:
         costs["out_byte"] = costs["in_byte"]
     return costs

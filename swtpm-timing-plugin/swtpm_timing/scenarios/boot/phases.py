@@ -9,7 +9,7 @@ from swtpm_timing import traces
 from swtpm_timing.scenarios.boot import units
 from swtpm_timing.scenarios.boot.clock import Clock
 from swtpm_timing.scenarios.boot.units import Unit
-from swtpm_timing.scenarios.boot.witness import Account
+from swtpm_timing.scenarios.boot.boot_log import BootLog
 from swtpm_timing.tpm import event_log
 
 WHOLE = "boot"
@@ -26,15 +26,15 @@ _LOADER_PCR = 4
 
 
 @dataclass(frozen=True)
-class Seen:
-    """A boot, with times on the host's clock. A guest with no way in gives no account."""
+class Boot:
+    """A boot, with times on the host's clock. A guest with no way in gives no log."""
 
     records: Sequence[traces.Record]
     start: float
     ready: float
     end: float
     clock: Clock | None = None
-    account: Account = field(default_factory=Account)
+    log: BootLog = field(default_factory=BootLog)
     target: str | None = None
 
 
@@ -50,22 +50,22 @@ class Part:
     critical_ms: float | None
 
 
-def of(seen: Seen) -> list[Part]:
+def of(boot: Boot) -> list[Part]:
     """Return phases that follow one another, and hold each command of the trace once."""
-    starts = [*_starts(seen), (AFTER, seen.ready), ("", seen.end)]
+    starts = [*_starts(boot), (AFTER, boot.ready), ("", boot.end)]
     critical = set()
-    if seen.clock:
-        critical = units.critical_jobs(seen.account, seen.ready - seen.clock.zero, seen.target)
+    if boot.clock:
+        critical = units.critical_jobs(boot.log, boot.ready - boot.clock.zero, boot.target)
     parts, first = [], 0
     for (name, start), (following, end) in pairwise(starts):
-        stop = max(first, _count_before(seen, end)) if following else len(seen.records)
-        own = seen.records[first:stop]
+        stop = max(first, _count_before(boot, end)) if following else len(boot.records)
+        own = boot.records[first:stop]
         shares = []
         critical_ms: float | None = sum(record.charged_ms for record in own)
         if name in (WHOLE, _FROM_KERNEL, AFTER):
             critical_ms = None
-        elif seen.clock and (name == USER_SPACE or (name == INITRD and _has_jobs_in_initrd(seen))):
-            shares = units.share_out(own, seen.clock.zero, seen.account, critical)
+        elif boot.clock and (name == USER_SPACE or (name == INITRD and _has_jobs_in_initrd(boot))):
+            shares = units.attribute(own, boot.clock.zero, boot.log, critical)
             critical_ms = sum(unit.tpm.charged_ms for unit in shares if unit.critical)
         seqs = range(first + 1, stop + 1)
         parts.append(Part(name, start, end, seqs, shares, critical_ms and round(critical_ms, 6)))
@@ -73,64 +73,64 @@ def of(seen: Seen) -> list[Part]:
     return parts
 
 
-def checks(seen: Seen, parts: Sequence[Part]) -> dict[str, float]:
+def checks(boot: Boot, parts: Sequence[Part]) -> dict[str, float]:
     """Return the figures that say how far to trust the phases."""
-    if not (seen.clock and seen.records):
+    if not (boot.clock and boot.records):
         return {}
-    error_s = seen.clock.error_s
+    error_s = boot.clock.error_s
     by_clock = [part.start for part in parts if part.name in (INITRD, USER_SPACE, AFTER)]
-    in_doubt = (any(abs(one.time - at) < error_s for at in by_clock) for one in seen.records)
+    in_doubt = (any(abs(one.time - at) < error_s for at in by_clock) for one in boot.records)
 
     def extends(*names: str) -> int:
-        own = (seen.records[seq - 1] for part in parts if part.name in names for seq in part.seqs)
+        own = (boot.records[seq - 1] for part in parts if part.name in names for seq in part.seqs)
         return sum(map(_is_extend, own))
 
     figures = {
         CLOCK_ERROR: round(error_s * 1000, 1),
         "commands_near_a_boundary": sum(in_doubt),
         "extends_before_the_kernel": extends(FIRMWARE, LOADER, _BEFORE_KERNEL),
-        "event_log_extends": seen.account.events and len(seen.account.events),
+        "event_log_extends": boot.log.events and len(boot.log.events),
         "extends_of_the_kernel": extends(KERNEL),
-        "ima_log_entries": seen.account.ima_entries,
+        "ima_log_entries": boot.log.ima_entries,
     }
     return {name: value for name, value in figures.items() if isinstance(value, int | float)}
 
 
-def _starts(seen: Seen) -> list[tuple[str, float]]:
-    if not seen.records:
-        return [(WHOLE, seen.start)]
-    if seen.clock:
-        zero, account = seen.clock.zero, seen.account
-        later = ((INITRD, account.initrd_s), (USER_SPACE, account.user_space_s))
+def _starts(boot: Boot) -> list[tuple[str, float]]:
+    if not boot.records:
+        return [(WHOLE, boot.start)]
+    if boot.clock:
+        zero, log = boot.clock.zero, boot.log
+        later = ((INITRD, log.initrd_s), (USER_SPACE, log.user_space_s))
         starts = [
-            *_before_kernel(seen, zero),
-            (KERNEL if account.user_space_s else _FROM_KERNEL, zero),
+            *_before_kernel(boot, zero),
+            (KERNEL if log.user_space_s else _FROM_KERNEL, zero),
         ]
-        starts += [(name, zero + at_s) for name, at_s in later if at_s and account.user_space_s]
-    elif kernel := _start_of_driver(seen.records):
-        starts = [(_BEFORE_KERNEL, seen.start), (_FROM_KERNEL, kernel)]
+        starts += [(name, zero + at_s) for name, at_s in later if at_s and log.user_space_s]
+    elif kernel := _start_of_driver(boot.records):
+        starts = [(_BEFORE_KERNEL, boot.start), (_FROM_KERNEL, kernel)]
     else:
-        starts = [(WHOLE, seen.start)]
+        starts = [(WHOLE, boot.start)]
     ordered = starts[:1]
     for name, start in starts[1:]:
-        if ordered[-1][1] <= start < seen.ready:
+        if ordered[-1][1] <= start < boot.ready:
             ordered.append((name, start))
     return ordered
 
 
-def _before_kernel(seen: Seen, zero: float) -> list[tuple[str, float]]:
+def _before_kernel(boot: Boot, zero: float) -> list[tuple[str, float]]:
     """The firmware's last deed is to measure the boot loader. Events and extends go in step."""
-    extends = [one for one in seen.records[: _count_before(seen, zero)] if _is_extend(one)]
-    events = seen.account.events
+    extends = [one for one in boot.records[: _count_before(boot, zero)] if _is_extend(one)]
+    events = boot.log.events
     if not events or len(events) != len(extends):
-        return [(_BEFORE_KERNEL, seen.start)]
+        return [(_BEFORE_KERNEL, boot.start)]
     for event, extend in zip(events, extends, strict=True):
         if event.pcr == _LOADER_PCR and event.kind in _LOADER_EVENTS:
             return [
-                (FIRMWARE, seen.start),
+                (FIRMWARE, boot.start),
                 (LOADER, extend.time + extend.delivered_ms / 1000 + 1e-6),
             ]
-    return [(FIRMWARE, seen.start)]
+    return [(FIRMWARE, boot.start)]
 
 
 def _start_of_driver(records: Sequence[traces.Record]) -> float | None:
@@ -143,13 +143,13 @@ def _start_of_driver(records: Sequence[traces.Record]) -> float | None:
     return None
 
 
-def _has_jobs_in_initrd(seen: Seen) -> bool:
+def _has_jobs_in_initrd(boot: Boot) -> bool:
     """An initrd without systemd is a script, which waits for each command."""
-    return any(job.end_s < (seen.account.user_space_s or 0) for job in seen.account.jobs)
+    return any(job.end_s < (boot.log.user_space_s or 0) for job in boot.log.jobs)
 
 
-def _count_before(seen: Seen, time: float) -> int:
-    return bisect_left(seen.records, time, key=lambda record: record.time)
+def _count_before(boot: Boot, time: float) -> int:
+    return bisect_left(boot.records, time, key=lambda record: record.time)
 
 
 def _is_extend(record: traces.Record) -> bool:

@@ -113,9 +113,9 @@ def _section(
     saved, main_cost = [], None
     for chip in examples[:1]:
         name = chip.profile.name
-        habits = tally.habits_of(groups.get(name, timed)[0])
-        saved = savings.savings(habits, name, chip.mean_ms)
-        main_cost = savings.main_cost(habits, name, chip.mean_ms, saved)
+        patterns = tally.patterns_of(groups.get(name, timed)[0])
+        saved = savings.savings(patterns, name, chip.mean_ms)
+        main_cost = savings.main_cost(patterns, name, chip.mean_ms, saved)
     found = [
         *(one for chip in studied for one in findings.lacking(first_of[chip.profile.name], chip)),
         *saved,

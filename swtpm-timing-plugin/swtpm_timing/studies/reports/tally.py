@@ -14,7 +14,7 @@ from swtpm_timing.pricing import OPS, Work
 from swtpm_timing.studies.reports.timeline import Timeline
 from swtpm_timing.studies.results import Finished
 from swtpm_timing.traces.checking import Demands
-from swtpm_timing.traces.habits import Habits
+from swtpm_timing.traces.patterns import Patterns
 
 # Beyond so many kinds of work, those of nearly the same size are priced at their mean.
 MAX_KINDS = 1000
@@ -90,11 +90,11 @@ def _trusted(
             at = stop
 
 
-def habits_of(run: Finished) -> Habits:
-    habits = Habits()
+def patterns_of(run: Finished) -> Patterns:
+    patterns = Patterns()
     for (guest, phase), batches in groupby(_trusted(run, None), lambda batch: batch[:2]):
-        habits.add(chain.from_iterable(batch[2] for batch in batches), guest, phase)
-    return habits
+        patterns.add(chain.from_iterable(batch[2] for batch in batches), guest, phase)
+    return patterns
 
 
 def _work(kind: _Kind) -> Work:

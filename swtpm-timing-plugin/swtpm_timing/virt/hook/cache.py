@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from swtpm_timing._support import paths, remembered
+from swtpm_timing._support import paths, file_cache
 from swtpm_timing.virt import layout
 from swtpm_timing.virt.domain import namespaces
 
@@ -21,8 +21,8 @@ def compiled(domain: Element, run_folder: Path) -> Compiled:
     """Return what the VM's element compiles to, or raise why it cannot be used."""
     request = _request(domain)
     folder = str(run_folder / ".compiled")
-    if kept := remembered.recall(folder, request):
-        text, is_traced = marshal.loads(kept)
+    if cached := file_cache.get(folder, request):
+        text, is_traced = marshal.loads(cached)
         return text, is_traced, None
 
     from swtpm_timing import profiles
@@ -37,8 +37,8 @@ def compiled(domain: Element, run_folder: Path) -> Compiled:
     manifest = compiling.manifest_for(domain, settings, layout.swtpm_user())
     if not manifest:  # Extensions are loaded at every start, so that a broken one stops it.
         layout.make_folder(run_folder)
-        kept = marshal.dumps((text, settings.trace))
-        remembered.keep(folder, request, kept, inputs_of(profile), began_ns)
+        cached = marshal.dumps((text, settings.trace))
+        file_cache.put(folder, request, cached, inputs_of(profile), began_ns)
     return text, settings.trace, manifest
 
 

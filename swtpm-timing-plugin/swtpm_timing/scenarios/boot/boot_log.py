@@ -46,7 +46,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Account:
+class BootLog:
     """`after` is the units' ordering, which is known only for user space."""
 
     events: list[Event] | None = None
@@ -67,7 +67,7 @@ class _Entry(msgspec.Struct):
     JOB_RESULT: str | None = None
 
 
-def ask(guest: Guest) -> Account:
+def read(guest: Guest) -> BootLog:
     events = None
     with suppress(ValueError):
         events = event_log.extends("2.0", _output(guest, f"cat {event_log.PATH}"))
@@ -88,7 +88,7 @@ def ask(guest: Guest) -> Account:
         {job.unit for job in jobs if job.unit in units and job.unit.endswith(".service")}
     )
     files = _output(guest, f"systemctl cat -- {services}") if services else b""
-    return Account(
+    return BootLog(
         events=events,
         ima_entries=round(number(r"ima=(\d{1,9})", 1) or 0) or None,
         initrd_s=number(r"InitRDTimestampMonotonic=(\d{1,15})", 1e-6) or init_s,

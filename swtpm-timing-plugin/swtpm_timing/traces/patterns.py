@@ -1,4 +1,4 @@
-"""Sorts a run's commands by the habit that they come from, for the findings to price.
+"""Sorts a run's commands by usage pattern, for the findings to price.
 
 A command goes together with the swaps that a resource manager made around it.
 """
@@ -17,7 +17,7 @@ _SWAPS = {_LOAD, _SAVE, _FLUSH}
 _UNITS_AT_ONCE = 20_000
 _NOT_LOADED = 0x910
 _TCTI_PROBE_BYTES = 20  # the response to the device TCTI's first command
-_HABITS = {
+_PATTERNS = {
     **dict.fromkeys(("TPM2_Hash", "TPM2_HashSequenceStart"), "hashing"),
     **dict.fromkeys(("TPM2_SequenceUpdate", "TPM2_SequenceComplete"), "hashing"),
     **dict.fromkeys(("TPM_SHA1Start", "TPM_SHA1Update", "TPM_SHA1Complete"), "hashing"),
@@ -42,8 +42,8 @@ class _Sum:
 
 
 @dataclass
-class Habit:
-    """What would not be sent without it. `calls` are the program's own commands, without swaps."""
+class Pattern:
+    """The commands of one usage pattern. `calls` are the program's own, without swaps."""
 
     calls: Counter[str] = field(default_factory=Counter)
     phases: dict[str, None] = field(default_factory=dict)
@@ -68,12 +68,12 @@ class Habit:
             yield Work(command, *sizes, ops, variant, rc), one.count
 
 
-class Habits:
-    """`everything` holds each command, and `found` those of each habit."""
+class Patterns:
+    """`everything` holds each command, and `found` those of each pattern."""
 
     def __init__(self) -> None:
-        self.everything = Habit()
-        self.found: dict[str, Habit] = {}
+        self.everything = Pattern()
+        self.found: dict[str, Pattern] = {}
         self.is_managed = False  # whether any swap was one that only a resource manager makes
         self._seen: set[tuple[object, ...]] = set()
 
@@ -91,8 +91,8 @@ class Habits:
         own, record = unit[0], unit[0].example
         self.everything.add(own, unit, phase, times)
         if unit[1:]:
-            self._habit("swapping").add(own, unit[1:], phase, times)
-        name = "repeated-primary" if record.template else _HABITS.get(record.command)
+            self._pattern("swapping").add(own, unit[1:], phase, times)
+        name = "repeated-primary" if record.template else _PATTERNS.get(record.command)
         if name and not (record.rc or (name == "random" and record.out_bytes == _TCTI_PROBE_BYTES)):
             sizes = record.in_bytes, record.out_bytes
             key = tpm, record.command, record.template, record.variant, sizes
@@ -100,13 +100,13 @@ class Habits:
             if is_needed:
                 self._seen.add(key)
             if times > is_needed:
-                self._habit(name).add(own, unit, phase, times - is_needed)
+                self._pattern(name).add(own, unit, phase, times - is_needed)
         if any(op.startswith("rsa_") for op in record.ops):
             name = "rsa-salt" if own.command == "TPM2_StartAuthSession" else "rsa-key"
-            self._habit(name).add(own, [own], phase, times)
+            self._pattern(name).add(own, [own], phase, times)
 
-    def _habit(self, name: str) -> Habit:
-        return self.found.get(name) or self.found.setdefault(name, Habit())
+    def _pattern(self, name: str) -> Pattern:
+        return self.found.get(name) or self.found.setdefault(name, Pattern())
 
     def _units(self, commands: Iterable[Group]) -> Iterator[Group | tuple[Group, ...]]:
         """Yield each of the program's commands: alone, or followed by its swaps.

@@ -1,4 +1,4 @@
-"""Keeps results that depend only on a key and on some files, for as long as those are unchanged.
+"""Caches results that depend only on a key and on some files, for as long as those are unchanged.
 
 An entry is used only if it and its folder are this user's, and nobody else may write them. Any
 failure just means that there is none. This is for quick starts, so it does without pathlib.
@@ -26,20 +26,20 @@ def users_folder() -> str:
     return f"{cache_folder()}/compiled"
 
 
-def recall(folder: str, key: str) -> bytes | None:
+def get(folder: str, key: str) -> bytes | None:
     with suppress(OSError, EOFError, ValueError, TypeError):
         opened = _open_if_ours(folder, os.O_DIRECTORY, None)
         try:
             with open(_open_if_ours(_name(key), os.O_NONBLOCK, opened), "rb") as file:
-                kept_key, stamps, value = marshal.loads(file.read())
+                cached_key, stamps, value = marshal.loads(file.read())
         finally:
             os.close(opened)
-        if kept_key == key and all(_stamp(path) == stamps[path] for path in stamps):
+        if cached_key == key and all(_stamp(path) == stamps[path] for path in stamps):
             return bytes(value)
     return None
 
 
-def keep(
+def put(
     folder: str, key: str, value: bytes, inputs: Iterable[os.PathLike[str]], began_ns: int
 ) -> None:
     """`began_ns` is the time before any of the `inputs` was read."""
