@@ -132,7 +132,9 @@ def tpm(request: Request) -> Iterator[TimedTpm]:
     if request.resource_manager:
         with (
             lifetime.scratch_folder() as folder,
-            ProvidedTpm(folder, request.profile, request.settings, folder / "trace.jsonl") as provided,
+            ProvidedTpm(
+                folder, request.profile, request.settings, folder / "trace.jsonl"
+            ) as provided,
         ):
             yield ManagedTpm(request, provided)
         return

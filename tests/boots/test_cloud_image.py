@@ -63,6 +63,15 @@ def test_a_first_secure_boot_of_an_image_with_a_backing_file(lab, tmp_path):
     assert result.phases[-1].name == "main"
 
 
+def test_secure_boot_trusts_only_the_keys_of_the_variable_store(lab, tmp_path):
+    keys = """secure_boot = true
+        uefi_variables = "/usr/share/OVMF/OVMF_VARS_4M.snakeoil.fd"
+        boot.which = "first"
+    """
+    with pytest.raises(Error, match=r"did not boot(.|\n)*Access Denied"):
+        timed_cell(lab, tmp_path, IMAGE + keys)
+
+
 def test_a_raw_image_takes_a_key_as_a_credential(lab, tmp_path):
     qemu_img("convert", "-O", "raw", "cloud.qcow2", "cloud.raw")
     keys = 'image = "cloud.raw"\nlogin = "credentials"\nboot.which = "first"'

@@ -162,6 +162,10 @@ command = "true"
 def test_a_profile_or_study_loads(content, tmp_path):
     path, keys = tmp_path / "example.toml", tomllib.loads(content)
     path.write_text(content if "format" in keys else STUDY + content)
+    for table in keys.get("scenarios", {}).values():
+        if "image" in table:  # tests/boots runs a real one
+            boot_sector = b"\xeb".ljust(510, b"\0") + b"\x55\xaa"
+            (tmp_path / table["image"]).write_bytes(boot_sector.ljust(1 << 20, b"\0"))
     if "scenarios" in keys or "format" not in keys:
         assert definition.load(path).manifest.cells
     else:

@@ -19,7 +19,8 @@ HEAVY = ("ansible", "ansible_runner", "matplotlib", "numpy", "scipy")
 def without(*arguments, modules=(), programs=(), debian=False):
     """Run the command on a host that lacks some modules and programs."""
     program = f"""
-import shutil, sys
+import os, shutil, sys
+os.environ["SWTPM_TIMING_CACHE"] = os.devnull  # a cached `run` would not ask shutil
 sys.modules |= dict.fromkeys({modules})
 sys.path += ["/usr/lib/python3/dist-packages"] * {debian}
 which = shutil.which
@@ -27,7 +28,7 @@ shutil.which = lambda name, **more: None if name in {programs} else which(name, 
 from swtpm_timing.__main__ import main
 main()
 """
-    return run(sys.executable, "-c", program, *arguments)
+    return run(sys.executable, "-c", program, *arguments, timeout=300)
 
 
 def refusal(done):

@@ -58,7 +58,7 @@ def test_a_release_that_adds_an_op_changes_no_digest(monkeypatch):
     filled = gaps.filled
     monkeypatch.setattr(compiler, "_rule_lines", lambda _: {})  # this plugin's pricer lacks the op
     monkeypatch.setattr(gaps, "filled", lambda costs: filled(costs) | {"new": costs["command"]})
-    after = compiler.compile_settings(profile, Settings())
+    after = compiler.compile_settings(profiles.find(profile.name), Settings())
     assert compiler.header_of(after)["digest"] == compiler.header_of(before)["digest"]
     assert not compiler.same_plugin_reads(before, after)
 

@@ -32,7 +32,7 @@ def test_each_unlock_derives_a_primary_key_of_the_kind_named_and_unseals(command
     assert [one.rc for one in commands(f"unlock-{tool}", "TPM2_Unseal")] == [0]
 
 
-def test_the_rsa_primary_key_is_the_dearer(commands):
+def test_the_rsa_primary_key_is_the_slower(commands):
     (rsa,), (ecc,) = (commands(f"unlock-{tool}", "TPM2_CreatePrimary") for tool in TOOLS[:2])
     assert rsa.charged_ms > ecc.charged_ms > 0
 

@@ -32,7 +32,7 @@ def test_one_more_rsa_primary_fails_and_is_named_and_a_rerun_passes(results_of, 
     assert "TPM2_GetRandom" not in said.stdout + said.stderr
 
 
-def test_a_cheap_command_cannot_hide_behind_a_dear_one_unless_it_is_tolerated(results_of):
+def test_a_cheap_command_cannot_hide_behind_an_expensive_one_unless_it_is_tolerated(results_of):
     old = results_of(RSA)
     said = study("compare", old, results_of(f"{RSA}; random()"), "--json", status=1)
     assert [one["command"] for one in json.loads(said.stdout)["changes"]] == [
@@ -44,12 +44,12 @@ def test_a_cheap_command_cannot_hide_behind_a_dear_one_unless_it_is_tolerated(re
     study("compare", old, results_of(f"{RSA}; random()", tail=tolerance))
 
 
-def test_a_dearer_key_fails_though_the_counts_are_equal(results_of):
+def test_a_slower_key_fails_though_the_counts_are_equal(results_of):
     ecc, rsa = results_of("primary('ECC-NIST_P256', b'2')"), results_of(RSA)
     assert "TPM2_CreatePrimary: 2 -> 2 calls" in study("compare", ecc, rsa, status=1).stderr
 
 
-def test_cheap_commands_in_place_of_a_dear_one_pass(results_of):
+def test_cheap_commands_in_place_of_an_expensive_one_pass(results_of):
     study("compare", results_of(RSA), results_of("random(); random()"))
 
 

@@ -40,7 +40,10 @@ def completeness(results: Results) -> list[Check]:
     ]
     checks += [
         Check(
-            f"{cell.workload} on {cell.profile}", f"repeat {cell.repeat} is whole", "failed", problem
+            f"{cell.workload} on {cell.profile}",
+            f"repeat {cell.repeat} is whole",
+            "failed",
+            problem,
         )
         for run in results.finished
         if (cell := run.cell).profile and (problem := evidence.problem_with(run))

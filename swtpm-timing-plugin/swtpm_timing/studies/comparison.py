@@ -93,7 +93,7 @@ def compare(old: Results, new: Results) -> Comparison:
         changes += [total, *commands]
         grown = _growths(subject, before[key], after[key]) if total.regression else []
         phases += grown
-        detail = "; ".join(map(str, [*grown, *(one for one in commands if one.regression), total]))
+        detail = "; ".join(map(str, [*(one for one in commands if one.regression), *grown, total]))
         verdicts.append(Check(subject, _NAME, "failed" if total.regression else "passed", detail))
     return Comparison(changes, verdicts + budgets.check(new), phases)
 

@@ -110,7 +110,9 @@ def savings(patterns: Patterns, profile: str, price: Price) -> list[Finding]:
     return largest_first(found)
 
 
-def main_cost(patterns: Patterns, profile: str, price: Price, findings: list[Finding]) -> str | None:
+def main_cost(
+    patterns: Patterns, profile: str, price: Price, findings: list[Finding]
+) -> str | None:
     """Name the commands that take most of the time, unless a finding explains that much."""
     by_command: dict[str, float] = {}
     for work, count in patterns.everything.works():

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fixtures.boots import assert_adds_up, assert_agrees_with_the_logs, timed_cell
-from swtpm_timing.scenarios.boot import phases, boot_log
-from swtpm_timing.scenarios.boot.clock import Clock, Reading
+from swtpm_timing.scenarios.boot import boot_log, phases
 from swtpm_timing.scenarios.boot.boot_log import BootLog, Job
+from swtpm_timing.scenarios.boot.clock import Clock, Reading
 from swtpm_timing.tpm.event_log import EV_EFI_BOOT_SERVICES_APPLICATION, Event
 from swtpm_timing.traces import Record
 
@@ -106,9 +106,7 @@ times = st.floats(0, 40)
 )
 def test_every_command_is_in_one_phase_whatever_the_guest_says(commands, zero, initrd, user, jobs):
     log = replace(LOG, initrd_s=initrd, user_space_s=user, jobs=jobs)
-    parts = phases.of(
-        replace(BOOT, records=records(commands), clock=Clock(zero, 0), log=log)
-    )
+    parts = phases.of(replace(BOOT, records=records(commands), clock=Clock(zero, 0), log=log))
     assert [seq for part in parts for seq in part.seqs] == list(range(1, len(commands) + 1))
     assert all(part.start <= part.end for part in parts)
 

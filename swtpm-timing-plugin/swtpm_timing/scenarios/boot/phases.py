@@ -7,9 +7,9 @@ from itertools import pairwise
 
 from swtpm_timing import traces
 from swtpm_timing.scenarios.boot import units
+from swtpm_timing.scenarios.boot.boot_log import BootLog
 from swtpm_timing.scenarios.boot.clock import Clock
 from swtpm_timing.scenarios.boot.units import Unit
-from swtpm_timing.scenarios.boot.boot_log import BootLog
 from swtpm_timing.tpm import event_log
 
 WHOLE = "boot"

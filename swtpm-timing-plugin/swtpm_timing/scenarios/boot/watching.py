@@ -6,7 +6,7 @@ import warnings
 
 from swtpm_timing import traces
 from swtpm_timing.guests.guest import Guest
-from swtpm_timing.scenarios.boot import clock, boot_log
+from swtpm_timing.scenarios.boot import boot_log, clock
 from swtpm_timing.scenarios.boot.phases import Boot
 from swtpm_timing.scenarios.boot.readiness import Ready
 

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from swtpm_timing._support import paths, file_cache
+from swtpm_timing._support import file_cache, paths
 from swtpm_timing.virt import layout
 from swtpm_timing.virt.domain import namespaces
 
