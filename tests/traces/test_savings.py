@@ -10,6 +10,7 @@ from swtpm_timing import profiles, traces
 from swtpm_timing.traces import savings
 from swtpm_timing.traces.patterns import Patterns
 
+SESSION_MEMORY = 0x903
 CHIP = "infineon-slb9670"
 DISK_KEY = (Path(__file__).parents[2] / "examples/disk-key/disk-key.sh").read_text()
 CREDENTIALS = """
@@ -64,6 +65,17 @@ def test_following_the_first_finding_saves_what_it_said(run, kind, before, after
     assert first.kind == kind
     assert " ".join(printed.split()).endswith(first.text)
     assert before_ms - run(after)[0] == pytest.approx(first.saving_ms, rel=0.25)
+
+
+def test_the_advice_to_open_tpm0_asks_for_the_flushes_that_systemd_creds_leaves_out(run):
+    _, (first, *_), _ = run(CREDENTIALS)
+    assert "flushes all that it loads" in first.advice
+    run("""
+        export SYSTEMD_TPM2_DEVICE=device:/dev/tpm0
+        echo word | systemd-creds encrypt --with-key=tpm2 --name=c - c.cred
+        for _ in 1 2 3 4; do systemd-creds decrypt --name=c c.cred - || break; done
+    """)
+    assert SESSION_MEMORY in [one.rc for one in traces.read("trace")]
 
 
 def test_each_pattern_is_found_and_the_largest_comes_first(run):

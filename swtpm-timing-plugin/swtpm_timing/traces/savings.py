@@ -32,7 +32,8 @@ _WITHOUT_ECC_FORM = ("TPM2_RSA_Encrypt", "TPM2_RSA_Decrypt")
 _WORDS = {
     "swapping": (
         "The resource manager swaps keys and sessions around {calls} commands.",
-        "Keep fewer loaded at a time, or open /dev/tpm0 if nothing else needs the TPM.",
+        "Keep fewer loaded at a time. A program that has the TPM to itself, and flushes all that"
+        " it loads, can open /dev/tpm0.",
     ),
     "repeated-primary": (
         "{commands} derives the same {variants} primary key {calls_and_first} times.",
