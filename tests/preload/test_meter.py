@@ -1,7 +1,9 @@
 """What the meter sees of the real libtpms."""
 
 import hashlib
+import itertools
 import json
+import math
 from dataclasses import replace
 
 import pytest
@@ -163,6 +165,7 @@ def test_a_trace_holds_no_payload(infineon):
     assert infineon.trace.path.stat().st_mode & 0o777 == 0o600
 
 
+RSA_TEST_MODULUS = bytes.fromhex("9112f5079d5f6b1c")  # its first bytes
 ECC_KEY = templates.ordinary("ECC-NIST_P256")
 HMAC_OF_GIVEN_KEY = templates.ordinary("HMAC-SHA256").replace(u32(0x40460), u32(0x40440))
 
@@ -171,7 +174,7 @@ def test_no_bytes_of_a_guests_pass_for_a_self_test():
     """Each of these begins as one of the reference implementation's test vectors does."""
     digest, keys = bytes.fromhex("78d5d4564361db97"), ("a0ed5c9ad24a2140", "271fa08bbdc5060e")
     pads = [bytes(b ^ pad for b in bytes.fromhex(key)) for key in keys for pad in (0x36, 0x5C)]
-    modulus, scalar = bytes.fromhex("9112f5079d5f6b1c"), bytes.fromhex("df8da4a388f67696")
+    scalar = bytes.fromhex("df8da4a388f67696")
     with swtpm.started("2.0", profiles.find("instant")) as running:
         tpm = Tpm2(running.connection)
         parent = tpm.create_primary(templates.storage("ECC-NIST_P256"))
@@ -227,5 +230,65 @@ def test_no_bytes_of_a_guests_pass_for_a_self_test():
             assert signed(digest, scheme) == signed(plain, scheme)
         assert [hashed(pad) for pad in pads] == [hashed(plain)] * 4
         assert [with_hmac_key(bytes.fromhex(key)) for key in keys] == [with_hmac_key(plain)] * 2
-        assert encrypted(modulus) == encrypted(plain) == {"rsa_encrypt_2048": 1}
+        assert encrypted(RSA_TEST_MODULUS) == encrypted(plain) == {"rsa_encrypt_2048": 1}
         assert agreed(scalar) == agreed(scalar) == agreed(plain) == {"ecc_multiply_p256": 1}
+
+
+def rsa_key_beginning(start):
+    """Returns the parameters of a TPM2_LoadExternal of a whole key, whose modulus begins so."""
+
+    def prime_from(number):
+        small_factors = math.factorial(2000)
+        sieved = (n for n in itertools.count(number) if math.gcd(n, small_factors) == 1)
+        return next(n for n in sieved if n % 65537 != 1 and pow(2, n - 1, n) == 1)
+
+    p = prime_from(0xD << 1020)
+    modulus = p * prime_from(int.from_bytes(start.ljust(256, b"\1")) // p)
+    sensitive = templates.algorithm("RSA") + EMPTY + EMPTY + tpm2.sized(p.to_bytes(128))
+    public = templates.ordinary("RSA-2048")[:-2] + tpm2.sized(modulus.to_bytes(256))
+    return tpm2.sized(sensitive) + tpm2.sized(public) + u32(NULL_HIERARCHY)
+
+
+@pytest.fixture(scope="module")
+def rsa_keys():
+    return [rsa_key_beginning(start) for start in (RSA_TEST_MODULUS, b"\xa1rdinary")]
+
+
+def sign_and_verify(tpm, key, scheme):
+    digest, ticket = tpm2.sized(bytes(32)), u16(0x8024) + u32(NULL_HIERARCHY) + EMPTY
+    signed = tpm.call(Code.Sign, digest + scheme + ticket, authorized=[key])
+    tpm.call(Code.VerifySignature, digest + signed.take(262), handles=[key])
+
+
+def encrypt_and_decrypt(tpm, key, scheme):
+    encrypted = tpm.call(Code.RSA_Encrypt, tpm2.sized(b"x") + scheme + EMPTY, handles=[key])
+    tpm.call(Code.RSA_Decrypt, encrypted.take(258) + scheme + EMPTY, authorized=[key])
+
+
+@pytest.mark.parametrize(
+    ("use", "scheme", "ops"),
+    [
+        (sign_and_verify, templates.signing_scheme("RSASSA"), ("sign", "verify")),
+        (sign_and_verify, templates.signing_scheme("RSAPSS"), ("sign", "verify")),
+        (encrypt_and_decrypt, templates.NULL, ("encrypt", "decrypt")),
+        (encrypt_and_decrypt, templates.algorithm("RSAES"), ("encrypt", "decrypt")),
+        (
+            encrypt_and_decrypt,
+            templates.algorithm("OAEP") + templates.SHA256,
+            ("encrypt", "decrypt"),
+        ),
+    ],
+    ids=["rsassa", "rsapss", "null", "rsaes", "oaep"],
+)
+def test_a_key_like_the_rsa_tests_is_charged_right_after_that_test(rsa_keys, use, scheme, ops):
+    seen = []
+    for parameters in rsa_keys:
+        with swtpm.started("2.0", profiles.find("instant")) as running:
+            tpm = Tpm2(running.connection)
+            key = tpm.call(Code.LoadExternal, parameters).number(4)
+            for _ in range(2):
+                use(tpm, key, scheme)
+                seen.append([(r.variant, r.ops) for r in running.records() if r.rc == 0][-2:])
+    assert seen == [seen[0]] * 4
+    for (_, counted), op in zip(seen[0], ops, strict=True):
+        assert {name: n for name, n in counted.items() if "rsa" in name} == {f"rsa_{op}_2048": 1}

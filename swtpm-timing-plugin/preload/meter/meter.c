@@ -32,6 +32,11 @@ static struct {
         size_t vector_bytes;
         bool has_tested_inner; /* so that the next such hash is the test's outer one */
     } hmac;
+    struct {
+        bool may_have_begun;
+        enum rsa_op second_step;
+        const void *input; /* of the second step */
+    } rsa_test;
     uint64_t last_hash_bytes;
     size_t last_updates[2];      /* the sizes of the last two pieces hashed */
     uint64_t loaded_state_bytes; /* 0 once its digest has been checked */
@@ -166,6 +171,35 @@ static void use_key(const char *name, bool made)
 {
     if (made || !meter.used.key)
         meter.used.key = name;
+}
+
+/*
+ * An RSA self-test encrypts and then decrypts, or signs and then verifies. No command does that
+ * with a guest's keys. So the first step is counted, and taken back when the second follows. Some
+ * tests go on to a known answer, which they put in the second step's buffer.
+ */
+bool meter_rsa_is_self_test(enum rsa_op op, bool has_test_key, const void *input)
+{
+    static struct work work_before;
+    static struct keys_used used_before;
+    bool is_second_step = meter.rsa_test.may_have_begun && op == meter.rsa_test.second_step;
+
+    meter.rsa_test.may_have_begun = false;
+    if (!meter.tpm2 || !has_test_key)
+        return false;
+    if (op == RSA_ENCRYPT || op == RSA_SIGN) {
+        meter.rsa_test.may_have_begun = true;
+        meter.rsa_test.second_step = op == RSA_SIGN ? RSA_VERIFY : RSA_DECRYPT;
+        work_before = meter.work;
+        used_before = meter.used;
+        return false;
+    }
+    if (is_second_step) {
+        meter.rsa_test.input = input;
+        meter.work = work_before;
+        meter.used = used_before;
+    }
+    return input == meter.rsa_test.input;
 }
 
 void meter_rsa(enum rsa_op op, int bits, const char *padding)

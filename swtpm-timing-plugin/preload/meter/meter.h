@@ -19,6 +19,9 @@ bool meter_is_running(void);
 void meter_hash_update(enum hash hash, const void *context, size_t buffered, struct bytes data);
 void meter_hash_final(enum hash hash, const void *context, uint64_t total_bytes);
 
+/* Call before counting each RSA operation, and leave out those for which it returns true. */
+bool meter_rsa_is_self_test(enum rsa_op op, bool has_test_key, const void *input);
+
 void meter_rsa(enum rsa_op op, int bits, const char *padding);
 void meter_oaep(int bits, enum hash hash);
 void meter_kdf(enum hash hash, size_t input_size, size_t output_size);

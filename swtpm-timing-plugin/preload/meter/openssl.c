@@ -144,7 +144,7 @@ static void count_oaep(EVP_PKEY_CTX *context, int bits)
         meter_oaep(bits, hash);
 }
 
-static void count_rsa(enum rsa_op op, EVP_PKEY_CTX *context, const void *in, const void *out)
+static void count_rsa(enum rsa_op op, EVP_PKEY_CTX *context, const void *in)
 {
     const RSA *key = EVP_PKEY_get0_RSA(EVP_PKEY_CTX_get0_pkey(context));
     int padding = 0;
@@ -153,10 +153,8 @@ static void count_rsa(enum rsa_op op, EVP_PKEY_CTX *context, const void *in, con
         meter_miss("work with a key that is not RSA");
         return;
     }
-    if (selftest_is_rsa(RSA_get0_n(key), in, out)) {
-        meter_self_test();
+    if (meter_rsa_is_self_test(op, selftest_is_rsa_key(RSA_get0_n(key)), in))
         return;
-    }
     EVP_PKEY_CTX_get_rsa_padding(context, &padding);
     if (padding == RSA_PKCS1_OAEP_PADDING)
         count_oaep(context, RSA_bits(key));
@@ -172,7 +170,7 @@ EXPORT int EVP_PKEY_encrypt(EVP_PKEY_CTX *ctx, unsigned char *out, size_t *outle
                             const unsigned char *in, size_t inlen)
 {
     if (METERED() && out)
-        count_rsa(RSA_ENCRYPT, ctx, in, out);
+        count_rsa(RSA_ENCRYPT, ctx, in);
     return REAL(EVP_PKEY_encrypt)(ctx, out, outlen, in, inlen);
 }
 
@@ -180,7 +178,7 @@ EXPORT int EVP_PKEY_decrypt(EVP_PKEY_CTX *ctx, unsigned char *out, size_t *outle
                             const unsigned char *in, size_t inlen)
 {
     if (METERED() && out)
-        count_rsa(RSA_DECRYPT, ctx, in, out);
+        count_rsa(RSA_DECRYPT, ctx, in);
     return REAL(EVP_PKEY_decrypt)(ctx, out, outlen, in, inlen);
 }
 
@@ -188,7 +186,7 @@ EXPORT int EVP_PKEY_sign(EVP_PKEY_CTX *ctx, unsigned char *sig, size_t *siglen,
                          const unsigned char *tbs, size_t tbslen)
 {
     if (METERED() && sig)
-        count_rsa(RSA_SIGN, ctx, tbs, sig);
+        count_rsa(RSA_SIGN, ctx, tbs);
     return REAL(EVP_PKEY_sign)(ctx, sig, siglen, tbs, tbslen);
 }
 
@@ -196,7 +194,7 @@ EXPORT int EVP_PKEY_verify(EVP_PKEY_CTX *ctx, const unsigned char *sig, size_t s
                            const unsigned char *tbs, size_t tbslen)
 {
     if (METERED())
-        count_rsa(RSA_VERIFY, ctx, tbs, sig);
+        count_rsa(RSA_VERIFY, ctx, tbs);
     return REAL(EVP_PKEY_verify)(ctx, sig, siglen, tbs, tbslen);
 }
 

@@ -5,7 +5,7 @@
  * known by the first bytes of the reference implementation's test vectors.
  *
  * A guest can send those bytes too, so they never decide alone. Each test is also known by where
- * its data lie, or by coming first.
+ * its data lie, by the order of its steps, or by coming first.
  */
 #include "meter/selftest.h"
 
@@ -81,8 +81,7 @@ bool selftest_is_ecdh(const BIGNUM *scalar, bool is_asked_for)
     return true;
 }
 
-bool selftest_is_rsa(const BIGNUM *modulus, const void *input, const void *output)
+bool selftest_is_rsa_key(const BIGNUM *modulus)
 {
-    return modulus && mark_of_number(modulus, 2048) == rsa_modulus &&
-           !intercept_in_libtpms_buffers(input) && !intercept_in_libtpms_buffers(output);
+    return modulus && mark_of_number(modulus, 2048) == rsa_modulus;
 }

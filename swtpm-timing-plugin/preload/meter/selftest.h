@@ -11,7 +11,7 @@ bool selftest_is_vector(struct bytes data);
 
 bool selftest_is_ecc_digest(struct bytes data);
 bool selftest_is_ecdh(const BIGNUM *scalar, bool is_asked_for);
-bool selftest_is_rsa(const BIGNUM *modulus, const void *input, const void *output);
+bool selftest_is_rsa_key(const BIGNUM *modulus);
 
 /* Call after TPM2_Startup, when the tests are due again. */
 void selftest_expect(void);

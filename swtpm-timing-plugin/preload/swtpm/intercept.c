@@ -9,7 +9,7 @@
 static struct range {
     uintptr_t start;
     uintptr_t end;
-} libtpms, initial_data, zeroed_data;
+} libtpms, initial_data;
 
 static bool is_in(struct range range, const void *address)
 {
@@ -38,7 +38,6 @@ static int find_object(struct dl_phdr_info *object, size_t size, void *function)
             continue;
         if (segment->p_flags & PF_W) {
             initial_data = (struct range){start, start + segment->p_filesz};
-            zeroed_data = (struct range){initial_data.end, start + segment->p_memsz};
             continue;
         }
         if (start < range.start)
@@ -65,9 +64,4 @@ bool intercept_in_libtpms(const void *address)
 bool intercept_in_libtpms_file(const void *address)
 {
     return is_in(libtpms, address) || is_in(initial_data, address);
-}
-
-bool intercept_in_libtpms_buffers(const void *address)
-{
-    return is_in(zeroed_data, address);
 }

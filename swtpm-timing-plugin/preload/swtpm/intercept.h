@@ -24,6 +24,3 @@ bool intercept_in_libtpms(const void *address);
 
 /* The same, or in the data that its file fills in. No byte of a guest's is ever there. */
 bool intercept_in_libtpms_file(const void *address);
-
-/* Whether it lies in libtpms's .bss, where a command's parameters and its results are. */
-bool intercept_in_libtpms_buffers(const void *address);

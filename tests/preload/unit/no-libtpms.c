@@ -6,9 +6,3 @@ bool intercept_in_libtpms_file(const void *address)
     (void)address;
     return false;
 }
-
-bool intercept_in_libtpms_buffers(const void *address)
-{
-    (void)address;
-    return false;
-}
