@@ -66,6 +66,7 @@ def _set_up(chroot: tree.Chroot) -> None:
 def _test(chroot: tree.Chroot, arguments: tuple[str, ...]) -> None:
     images.build(progress=progress)
     chroot.shared[cache.folder()] = _CACHE
+    chroot.run(f"chmod o+x {tree.CHECKOUT.parent}")  # Some tests run the command as nobody.
     pytest = shlex.join(["pytest", "-n", "2", "--dist=loadfile", "-k", _NOT_RUN, *arguments])
     script = f"cd {tree.CHECKOUT}; PATH=$PWD/.venv/bin:$PATH {pytest}"
     chroot.run(script, user="root", env={cache.VARIABLE: str(_CACHE)})

@@ -275,21 +275,31 @@ def test_each_chip_answers_as_its_runs_did_as_far_as_libtpms_can(measured, libtp
             assert found.has("key_sizes", name) == (has and libtpms.has("key_sizes", name)), name
 
 
-def last_rc(running, line):
-    """Run one of tpm2-tools, which must fail, and return the code of the command refused."""
+def fails(running, line):
+    """Run one of tpm2-tools."""
     environment = os.environ | {"TPM2TOOLS_TCTI": f"swtpm:path={running.data_socket}"}
     done = subprocess.run(
         line.split(), cwd=running.folder, env=environment, capture_output=True, check=False
     )
-    assert done.returncode
     tpm2_tools(running, "flushcontext -t")
+    return done.returncode != 0
+
+
+def last_rc(running, line):
+    """Run one of tpm2-tools, which must fail, and return the code of the command refused."""
+    assert fails(running, line)
     return [record.rc for record in running.records() if record.refused][-1]
 
 
 def test_tpm2_tools_meet_the_limits_of_an_slb9665():
     with started(SLB9665) as tpm:
         tpm2_tools(tpm, "createprimary -G ecc -c parent")
-        assert last_rc(tpm, "tpm2_create -C parent -G hmac -c key") == 0x143
+        failed = fails(tpm, "tpm2_create -C parent -G hmac -c key")
+        last = [r for r in tpm.records() if r.command.startswith("TPM2_Create")][-1]
+        assert (failed, last.command, last.rc) in (
+            (True, "TPM2_CreateLoaded", 0x143),  # tpm2-tools 5.4
+            (False, "TPM2_Create", 0),  # tpm2-tools 5.8
+        )
         assert last_rc(tpm, "tpm2_createprimary -G rsa2048:aes256cfb") == 0x2C4
 
 

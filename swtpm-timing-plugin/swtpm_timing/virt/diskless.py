@@ -45,7 +45,8 @@ def definition(
             SubElement(tpm, "backend", type="emulator", version=tpm_version)
             blank = root / _STATES / identity / f"tpm{tpm_version.removesuffix('.0')}"
             layout.make_folder(blank)
-            (blank / ".lock").touch()  # Newer libvirt takes an empty folder for no state.
+            # Newer libvirt runs swtpm_setup if the folder is empty, or has only hidden files.
+            (blank / "blank").touch()
         yield domain
     finally:
         remove_files(name, identity, root)
