@@ -13,6 +13,11 @@ from pathlib import Path
 from chroots import booting, tree
 
 _HOME = tree.CHECKOUT.parent
+_VM_EXTENSION = "sudo swtpm-timing scenario run post-quantum --profile mldsa-low-memory"
+_VM_EXTENSION_REFUSED = f"""
+{_VM_EXTENSION} 2>refusal && exit 1
+grep 'install swtpm-timing where every account can read it' refusal
+"""
 # Recommended packages would hide one that is needed and not named.
 _APT = 'APT::Get::Assume-Yes "true"; APT::Install-Recommends "false"; quiet "2";\n'
 _COMMIT = "git init -q; git add .; git -c user.name=user -c user.email=user commit -qm Source"
@@ -66,11 +71,11 @@ def split(trial: Trial) -> None:
 
 
 def wheel(trial: Trial) -> None:
-    """Installs where no other account can read."""
+    """Installs where no other account can read. Only a VM's extensions may mind."""
     build, install = _documented("A wheel")
     with trial.machine("wheel") as chroot:
         trial.bring("swtpm_timing-*.whl", build, chroot)
-        _install(chroot, f"chmod 700 ~; umask 077\n{install}")
+        _install(chroot, f"chmod 700 ~; umask 077\n{install}", then=_VM_EXTENSION_REFUSED)
         _under_libvirt(chroot, "own-vm")
 
 
@@ -107,10 +112,10 @@ CHECKS: dict[str, Callable[[Trial], None]] = {
 }
 
 
-def _install(chroot: tree.Chroot, commands: str) -> None:
+def _install(chroot: tree.Chroot, commands: str, then: str = _VM_EXTENSION) -> None:
     _in_checkout(chroot, commands)
     shutil.rmtree(chroot.path(tree.CHECKOUT))
-    chroot.run(_script("installed"))
+    chroot.run(f"{_script('installed')}\n{then}")
 
 
 def _under_libvirt(chroot: tree.Chroot, *scripts: str, before_boot: str = "") -> None:
