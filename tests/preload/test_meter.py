@@ -14,7 +14,7 @@ from swtpm_timing import profiles
 from swtpm_timing.options import Options
 from swtpm_timing.tpm import swtpm, tpm2
 from swtpm_timing.tpm import tpm2_templates as templates
-from swtpm_timing.tpm.tpm2 import EMPTY, NULL_HIERARCHY, Code, Tpm2
+from swtpm_timing.tpm.tpm2 import EMPTY, NO_TICKET, NULL_HIERARCHY, Code, Tpm2
 from swtpm_timing.tpm.tpm12 import Session, Tpm12, sized
 from swtpm_timing.tpm.wire import TpmError, frame, u16, u32
 
@@ -170,6 +170,15 @@ ECC_KEY = templates.ordinary("ECC-NIST_P256")
 HMAC_OF_GIVEN_KEY = templates.ordinary("HMAC-SHA256").replace(u32(0x40460), u32(0x40440))
 
 
+def load_external(tpm, sensitive, public):
+    parameters = tpm2.sized(sensitive) + tpm2.sized(public) + u32(NULL_HIERARCHY)
+    return tpm.call(Code.LoadExternal, parameters).number(4)
+
+
+def rsa_public(modulus):
+    return templates.ordinary("RSA-2048")[:-2] + tpm2.sized(modulus)
+
+
 def test_no_bytes_of_a_guests_pass_for_a_self_test():
     """Each of these begins as one of the reference implementation's test vectors does."""
     digest, keys = bytes.fromhex("78d5d4564361db97"), ("a0ed5c9ad24a2140", "271fa08bbdc5060e")
@@ -186,11 +195,8 @@ def test_no_bytes_of_a_guests_pass_for_a_self_test():
 
         def signed(start, scheme):
             with tpm.flushing(tpm.load(parent, tpm.create(parent, ECC_KEY))) as key:
-                ticket = u16(0x8024) + u32(NULL_HIERARCHY) + EMPTY
-                message = (
-                    tpm2.sized(start.ljust(32, b"x")) + templates.signing_scheme(scheme) + ticket
-                )
-                return ops_of(Code.Sign, message, key)
+                message = tpm2.sized(start.ljust(32, b"x")) + templates.signing_scheme(scheme)
+                return ops_of(Code.Sign, message + NO_TICKET, key)
 
         def hashed(start):
             return ops_of(
@@ -198,8 +204,7 @@ def test_no_bytes_of_a_guests_pass_for_a_self_test():
             )
 
         def external(sensitive, public):
-            parameters = tpm2.sized(sensitive) + tpm2.sized(public) + u32(NULL_HIERARCHY)
-            return tpm.flushing(tpm.call(Code.LoadExternal, parameters).number(4))
+            return tpm.flushing(load_external(tpm, sensitive, public))
 
         def with_hmac_key(start):
             blob = tpm.create(parent, HMAC_OF_GIVEN_KEY, start.ljust(32, b"x"))
@@ -207,8 +212,7 @@ def test_no_bytes_of_a_guests_pass_for_a_self_test():
                 return ops_of(Code.HMAC, tpm2.sized(bytes(512)) + templates.SHA256, key)
 
         def encrypted(start):
-            public = templates.ordinary("RSA-2048")[:-2] + tpm2.sized(start.ljust(256, b"\1"))
-            with external(b"", public) as key:
+            with external(b"", rsa_public(start.ljust(256, b"\1"))) as key:
                 return ops_of(
                     Code.RSA_Encrypt, tpm2.sized(b"x") + templates.NULL + EMPTY, key, is_public=True
                 )
@@ -235,7 +239,7 @@ def test_no_bytes_of_a_guests_pass_for_a_self_test():
 
 
 def rsa_key_beginning(start):
-    """Returns the parameters of a TPM2_LoadExternal of a whole key, whose modulus begins so."""
+    """Returns the sensitive and public areas of a key whose modulus begins so."""
 
     def prime_from(number):
         small_factors = math.factorial(2000)
@@ -245,8 +249,7 @@ def rsa_key_beginning(start):
     p = prime_from(0xD << 1020)
     modulus = p * prime_from(int.from_bytes(start.ljust(256, b"\1")) // p)
     sensitive = templates.algorithm("RSA") + EMPTY + EMPTY + tpm2.sized(p.to_bytes(128))
-    public = templates.ordinary("RSA-2048")[:-2] + tpm2.sized(modulus.to_bytes(256))
-    return tpm2.sized(sensitive) + tpm2.sized(public) + u32(NULL_HIERARCHY)
+    return sensitive, rsa_public(modulus.to_bytes(256))
 
 
 @pytest.fixture(scope="module")
@@ -255,8 +258,8 @@ def rsa_keys():
 
 
 def sign_and_verify(tpm, key, scheme):
-    digest, ticket = tpm2.sized(bytes(32)), u16(0x8024) + u32(NULL_HIERARCHY) + EMPTY
-    signed = tpm.call(Code.Sign, digest + scheme + ticket, authorized=[key])
+    digest = tpm2.sized(bytes(32))
+    signed = tpm.call(Code.Sign, digest + scheme + NO_TICKET, authorized=[key])
     tpm.call(Code.VerifySignature, digest + signed.take(262), handles=[key])
 
 
@@ -282,10 +285,10 @@ def encrypt_and_decrypt(tpm, key, scheme):
 )
 def test_a_key_like_the_rsa_tests_is_charged_right_after_that_test(rsa_keys, use, scheme, ops):
     seen = []
-    for parameters in rsa_keys:
+    for sensitive, public in rsa_keys:
         with swtpm.started("2.0", profiles.find("instant")) as running:
             tpm = Tpm2(running.connection)
-            key = tpm.call(Code.LoadExternal, parameters).number(4)
+            key = load_external(tpm, sensitive, public)
             for _ in range(2):
                 use(tpm, key, scheme)
                 seen.append([(r.variant, r.ops) for r in running.records() if r.rc == 0][-2:])

@@ -14,9 +14,9 @@ from swtpm_timing._support import paths
 from swtpm_timing.errors import Error
 from swtpm_timing.plugin import preloading
 from swtpm_timing.tpm import swtpm, tpm2_templates
-from swtpm_timing.tpm.tpm2 import EMPTY, NULL_HIERARCHY, Code, Tpm2, sized
+from swtpm_timing.tpm.tpm2 import EMPTY, NO_TICKET, NULL_HIERARCHY, Code, Tpm2, sized
 from swtpm_timing.tpm.tpm12 import Tpm12
-from swtpm_timing.tpm.wire import TpmError, u16, u32
+from swtpm_timing.tpm.wire import TpmError, u32
 
 # Imports all that a libtpms must and calls none of it: the real one, behind it, does the work.
 FRONT = """
@@ -119,8 +119,7 @@ def test_a_key_that_was_made_out_of_sight_fails_the_command(unseen, key):
 
 
 def test_a_signature_that_was_made_out_of_sight_fails_the_command(unseen):
-    no_ticket = u16(0x8024) + u32(NULL_HIERARCHY) + EMPTY
-    parameters = sized(bytes(32)) + tpm2_templates.signing_scheme("ECDSA") + no_ticket
+    parameters = sized(bytes(32)) + tpm2_templates.signing_scheme("ECDSA") + NO_TICKET
     with unseen("2.0", "TPM2_Sign") as running:
         tpm = Tpm2(running.connection)
         key = load_own_key(tpm)

@@ -1,7 +1,5 @@
 """A swtpm under a persona: what it says of itself, and what it refuses."""
 
-import os
-import subprocess
 from contextlib import contextmanager
 
 import msgspec
@@ -9,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fixtures.tpms import tpm2_tools
+from fixtures.tpms import run_tool, tpm2_tools
 from swtpm_timing import profiles, traces
 from swtpm_timing.faults import Fault
 from swtpm_timing.measuring.fitting.library import Library
@@ -277,10 +275,7 @@ def test_each_chip_answers_as_its_runs_did_as_far_as_libtpms_can(measured, libtp
 
 def fails(running, line):
     """Run one of tpm2-tools."""
-    environment = os.environ | {"TPM2TOOLS_TCTI": f"swtpm:path={running.data_socket}"}
-    done = subprocess.run(
-        line.split(), cwd=running.folder, env=environment, capture_output=True, check=False
-    )
+    done = run_tool(running, line)
     tpm2_tools(running, "flushcontext -t")
     return done.returncode != 0
 

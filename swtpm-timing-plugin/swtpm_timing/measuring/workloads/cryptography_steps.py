@@ -4,11 +4,9 @@ from collections.abc import Iterator
 
 from swtpm_timing.measuring.workloads.workbench import Step, Test, Workbench
 from swtpm_timing.tpm import tpm2_templates as templates
-from swtpm_timing.tpm.tpm2 import EMPTY, NULL_HIERARCHY, Code, Tpm2, sized
+from swtpm_timing.tpm.tpm2 import EMPTY, NO_TICKET, NULL_HIERARCHY, Code, Tpm2, sized
 from swtpm_timing.tpm.tpm2_templates import NULL, algorithm
 from swtpm_timing.tpm.wire import u8, u16, u32
-
-_NO_TICKET = u16(0x8024) + u32(NULL_HIERARCHY) + EMPTY
 
 
 def get_random(bench: Workbench, test: Test) -> Iterator[Step]:
@@ -43,7 +41,7 @@ def _commit(tpm: Tpm2, key: int) -> bytes:
 def _sign(tpm: Tpm2, key: int, test: Test) -> bytes:
     counter = _commit(tpm, key) if test.get("scheme") == "ECDAA" else EMPTY
     scheme = templates.signing_scheme(test.get("scheme"), counter)
-    return tpm.call(Code.Sign, sized(test.data) + scheme + _NO_TICKET, authorized=[key]).rest
+    return tpm.call(Code.Sign, sized(test.data) + scheme + NO_TICKET, authorized=[key]).rest
 
 
 def commit(bench: Workbench, test: Test) -> Iterator[Step]:
