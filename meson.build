@@ -1,7 +1,7 @@
 project(
   'swtpm-timing',
   'c',
-  version: '0.1.0',
+  version: '0.2.0',
   license: 'BSD-3-Clause',
   meson_version: '>=1.0',
   default_options: ['c_std=c11', 'warning_level=3', 'buildtype=debugoptimized'],
@@ -22,10 +22,11 @@ endif
 package_dir = site_dir / 'swtpm_timing'
 data_dir = package_dir / 'data'
 
+maintainers_files = ['measurements/README.md', 'measurements/capabilities.jsonl', 'measurements/chip-facts.toml', 'measurements/variable-properties.csv']
+
 # Whole folders are installed, so that a new module, chip or scenario edits no build file.
 foreach folder, destination : {
   'ansible': data_dir,
-  'measurements': data_dir,
   'profiles': data_dir,
   'scenarios': data_dir,
   'swtpm-timing-plugin/extensions': data_dir,
@@ -37,7 +38,12 @@ foreach folder, destination : {
     ['find', folder, '-mindepth', '1', '-type', 'd', '-printf', '%P/__pycache__ '],
     check: true,
   ).stdout().split()
-  install_subdir(folder, install_dir: destination, exclude_directories: ['__pycache__'] + caches)
+  install_subdir(
+    folder,
+    install_dir: destination,
+    exclude_directories: ['__pycache__'] + caches,
+    exclude_files: folder == 'profiles' ? maintainers_files : [],
+  )
 endforeach
 install_data('apt-packages.txt', install_dir: data_dir)
 
@@ -49,7 +55,7 @@ if not get_option('wheel')
   subdir('swtpm-timing-plugin/environment')
 endif
 if get_option('tests')
-  subdir('bench')
+  subdir('tools/bench')
   subdir('tests/mldsa')
   subdir('tests/preload/unit')
 endif

@@ -6,6 +6,7 @@ collect_ignore = ["sid"]
 pytest_plugins = [
     "fixtures.guests",
     "fixtures.lab",
+    "fixtures.programs",
     "fixtures.tpms",
     "fixtures.virsh",
 ]

@@ -50,12 +50,17 @@ def test_the_command_line_and_the_marker_choose_the_chip(suite, tmp_path):
             assert timed_tpm.records() == []
             start = time.monotonic()
             subprocess.run(["tpm2_getrandom", "8"], check=True, capture_output=True)
-            (record,) = timed_tpm.records("TPM2_GetRandom")
+            _probe, record = timed_tpm.records("TPM2_GetRandom")
             assert 0 < record.charged_ms / 1000 <= time.monotonic() - start
             assert timed_tpm.trace.header["profile"] == timed_tpm.profile.name
             assert timed_tpm.options.seed == 4
             timed_tpm.clear()
             subprocess.run(["tpm2_pcrreset", "-T", timed_tpm.tcti, "16"], check=True)
+            assert [one.command for one in timed_tpm.records()[1:]] == ["TPM2_PCR_Reset"]
+
+        @pytest.mark.tpm_profile("instant", resource_manager=False)
+        def test_bare(timed_tpm):
+            subprocess.run(["tpm2_pcrreset", "16"], check=True)
             assert [row.command for row in timed_tpm.summary().commands] == ["TPM2_PCR_Reset"]
 
         @pytest.mark.tpm_profile("atmel-1.2", seed=9, mode="account")
@@ -67,9 +72,10 @@ def test_the_command_line_and_the_marker_choose_the_chip(suite, tmp_path):
     shown = suite(code, *chips, "--junit-xml=junit.xml")
     cases = ElementTree.parse(tmp_path / "junit.xml").findall(".//testcase")
     assert [case.get("name") for case in cases] == [
-        *(f"test_any[{CHIP}]", f"test_any[{OTHER_CHIP}]", "test_pinned[atmel-1.2]")
+        *(f"test_any[{CHIP}]", f"test_any[{OTHER_CHIP}]", "test_bare[instant]"),
+        "test_pinned[atmel-1.2]",
     ]
-    assert cases[0].find(".//property[@name='tpm_commands']").get("value") == "1"
+    assert cases[0].find(".//property[@name='tpm_commands']").get("value") == "2"
     assert "TPM time charged" in shown
 
 

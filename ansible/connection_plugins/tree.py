@@ -7,7 +7,7 @@ from ansible.plugins.connection import local
 DOCUMENTATION = """
 name: tree
 short_description: Run tasks in a chroot
-description: The host's address is the path of a root file system. Needs root.
+description: The host's address is the path of a root file system.
 extends_documentation_fragment: [connection_pipelining]
 """
 

@@ -26,7 +26,7 @@ class Tool:
     name: str
     enrol: str
     unlock: str
-    wrong_pcr: str  # how the tool words a PCR that differs
+    wrong_pcr: str  # the tool's message for a PCR that differs
 
 
 def clevis(primary: str) -> Tool:

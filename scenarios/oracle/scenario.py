@@ -10,7 +10,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from swtpm_timing.guests import device
-from swtpm_timing.papers.designs import bench, oracle, oracle2
+from swtpm_timing.papers import designs
+from swtpm_timing.papers.designs import oracle, oracle2
 from swtpm_timing.scenarios.run import Run
 from swtpm_timing.tpm import swtpm
 
@@ -24,8 +25,8 @@ def others(stack: ExitStack, tpm_version: str, count: int) -> list[Any]:
     if tpm_version == "2.0":
         tpms = [stack.enter_context(swtpm.started("2.0")) for _ in range(count)]
         return [oracle2.Party(tpm.connection) for tpm in tpms]
-    owned = stack.enter_context(bench.owned_state())
-    tpms = [stack.enter_context(bench.untimed("1.2", ["oracle"], owned)) for _ in range(count)]
+    owned = stack.enter_context(designs.owned_state())
+    tpms = [stack.enter_context(designs.untimed("1.2", ["oracle"], owned)) for _ in range(count)]
     return [oracle.Party(tpm.connection) for tpm in tpms]
 
 

@@ -1,7 +1,8 @@
 """IMA extends PCR 10 while stock tools unseal and quote.
 
 TPM2_PolicyPCR notes the TPM's one counter of PCR updates, and TPM2_Unseal fails if that has moved,
-whichever PCR moved it. A quote holds only a digest of the PCRs, so their values are read apart.
+whichever PCR moved it. A quote holds only a digest of the PCRs, so their values are read
+separately.
 """
 
 import re
@@ -84,7 +85,7 @@ def main(run: Run) -> None:
 
 
 def _try(run: Run, tool: str, secret: str) -> tuple[bool, int]:
-    """Run a tool once. Return whether it lost the race for good, and how often it tried again."""
+    """Run a tool once. Return whether it failed in the end, and how often it retried."""
     # The log is wanted after a success too, when `run` returns standard output alone.
     command = f"{CLIENT} {tool} 2>log && cat log || {{ cat log >&2; exit 1; }}"
     try:

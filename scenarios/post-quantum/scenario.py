@@ -7,8 +7,7 @@ from dataclasses import replace
 from swtpm_timing.guests import device
 from swtpm_timing.papers.designs.post_quantum import Algorithm, PostQuantumTpm, check_quote
 from swtpm_timing.scenarios.run import Run
-from swtpm_timing.tpm.tpm2 import Code
-from swtpm_timing.tpm.tpm2_templates import SHA256
+from swtpm_timing.tpm.tpm2 import SHA256, Code
 from swtpm_timing.tpm.wire import DEBUG_PCR, u32
 
 PROGRAM = "/usr/bin/env"

@@ -11,7 +11,7 @@ from swtpm_timing.scenarios.run import Run
 FOLDER = "/opt/sealed-storage"
 PROGRAM = f"{FOLDER}/authenticate"
 
-# How each stack words the TPM's return code for a PCR that differs.
+# Each stack's message for a PCR that differs.
 WRONG_PCR = {"1.2": "0x18, Wrong PCR value", "2.0": "a policy check failed"}
 
 

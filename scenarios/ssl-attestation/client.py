@@ -40,7 +40,7 @@ class Policy:
     known_good: Mapping[int, bytes]
 
     def check(self, evidence: Evidence, nonce: bytes, binding: bytes) -> None:
-        # The server's word only names the reason. The quote is held to this end's own values.
+        # The server's claims only choose the message. The quote is checked by our own values.
         if evidence.nonce != nonce.hex():
             raise Refused("the quote is a replay: it answers another nonce")
         if evidence.binding != binding.hex():
@@ -79,7 +79,7 @@ class Session:
 
 @dataclass(frozen=True)
 class Visit:
-    """`handshake_ms` is from the wish to connect until application data may be sent."""
+    """`handshake_ms` is from the start of connecting until application data may be sent."""
 
     handshake_ms: float
     page: bytes

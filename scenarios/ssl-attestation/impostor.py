@@ -1,4 +1,4 @@
-"""A server on the host that has stolen the site's TLS key, but has not its TPM."""
+"""A server on the host that has stolen the site's TLS key, but not its TPM."""
 
 import re
 import socket
@@ -19,7 +19,7 @@ from swtpm_timing.errors import Error
 from . import tls
 from .client import Evidence, Site
 
-# Is given the client's nonce, and the binding of the client's connection.
+# Takes the client's nonce, and the binding of the client's connection.
 Trick = Callable[[bytes, bytes], Evidence]
 
 

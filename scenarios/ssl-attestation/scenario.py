@@ -45,17 +45,17 @@ def main(run: Run) -> None:
         browse(run, "plain_queue", site, None, page, clients)
 
     with attestation.start(guest, AGENT_SOCKET) as agent:
-        with run.phase("enrol"):
+        with run.setup("enrol"):
             request, _ = agent.create_identity()
             aik_certificate = ca.certify(request, agent.activate)
             guest.write(AIK_CERTIFICATE, aik_certificate)
-        with run.phase("measure"):
+        with run.setup("measure"):
             agent.reset()
             for path in APPLICATION:
                 agent.measure(path, watch=True)
-        with run.phase("sessions"):
+        with run.phase("sessions", run.parameters["sessions"]):
             browse(run, "attested", site, policy, page, 1)
-        with run.phase("queue"):
+        with run.phase("queue", run.parameters["sessions"] * clients):
             browse(run, "attested_queue", site, policy, page, clients)
 
         served = guest.read(ACCESS_LOG)
@@ -84,7 +84,7 @@ def known_good(run: Run) -> dict[int, bytes]:
 def browse(
     run: Run, name: str, site: Site, policy: Policy | None, page: bytes, clients: int
 ) -> None:
-    """Let some clients make their sessions at the same time, and report how they fared."""
+    """Let some clients make their sessions at the same time, and report their times."""
 
     def client(_number: int) -> list[Visit]:
         return [site.visit(policy) for _ in range(run.parameters["sessions"])]
@@ -96,6 +96,8 @@ def browse(
     run.check(all(visit.page == page for visit in visits), "a client got another page")
     handshake_ms = statistics.median(visit.handshake_ms for visit in visits)
     run.report(f"{name}_handshake_ms", round(handshake_ms, 1))
+    if policy:
+        run.report_percentiles(name, [visit.handshake_ms for visit in visits])
     run.report(f"{name}_sessions_per_s", round(len(visits) / elapsed_s, 3))
 
 

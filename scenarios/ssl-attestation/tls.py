@@ -61,7 +61,7 @@ def channel(
 ) -> Iterator[Channel]:
     """Shake hands on a connected socket."""
     with tcp:
-        # pyOpenSSL needs a blocking socket, so the kernel keeps the time.
+        # pyOpenSSL needs a blocking socket, so the kernel enforces the time-out.
         tcp.setblocking(True)
         limit = struct.pack("ll", *divmod(round(timeout_s * 1e6), 10**6))
         tcp.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)

@@ -13,7 +13,7 @@ from swtpm_timing import attestation
 from swtpm_timing.errors import Error
 from swtpm_timing.guests import domain
 
-_FOLDER = "/boot/measured"  # where the role measured_boot leaves its work
+_FOLDER = "/boot/measured"  # where the role measured_boot puts its files
 _LZMA_SECTION = uuid.UUID("ee4e5898-3914-4259-9d6e-dc7bd79403cf").bytes_le
 
 

@@ -1,6 +1,6 @@
 """Reads the firmware's event log and IMA's log, and replays them against quoted PCRs.
 
-A TPM vouches for digests and their order, and for nothing else. So the firmware's own words about
+A TPM vouches for digests and their order, and for nothing else. So what the log says about
 an event, its type and description, are dropped here: a guest can change them at will.
 """
 
@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from swtpm_timing import attestation
-from swtpm_timing.attestation.evidence import parsing
+from swtpm_timing.attestation.structures import parsing
 from swtpm_timing.errors import Refused
 from swtpm_timing.tpm import event_log
 from swtpm_timing.tpm.event_log import SHA1_BYTES, Log

@@ -24,7 +24,7 @@ IMA_LOG = "/sys/kernel/security/ima/binary_runtime_measurements"
 
 LOADED_BY_GRUB = {"kernel": "vmlinuz", "initrd": "initrd.img"}
 PROGRAM = "/usr/bin/ip"  # runs in each boot, as the module dummy is loaded in each
-ADDED = bytes(4)  # at its end, this leaves each of these files working
+ADDED = bytes(4)  # appended, this leaves each of these files working
 
 
 def main(run: Run) -> None:
@@ -61,7 +61,7 @@ def main(run: Run) -> None:
 
 
 def _tamper(run: Run, appraiser: Appraiser, identity: attestation.Identity) -> None:
-    """Boot with changed files. Then lie about it, with the good digests in place of theirs."""
+    """Boot with changed files. Then forge the logs, with the good digests in place of theirs."""
     guest, image = run.guest, run.guest.hardware.image
     module = next(path for path in appraiser.good.files if path.endswith("/dummy.ko"))
     chosen = run.parameters["tamper"]

@@ -1,4 +1,4 @@
-"""What a phone says, and the check of what its peer heard.
+"""The audio that a phone plays, and the check of what its peer recorded.
 
 The speech is seeded noise, in levels that G.711 carries exactly. So every 20 ms frame is unique,
 and is recognised on its own, whichever others were lost or late.

@@ -1,6 +1,7 @@
 """The steps of registering and calling, between two phones, Kamailio and a verifier."""
 
 import time
+from contextlib import suppress
 
 from swtpm_timing.errors import Refused
 
@@ -37,6 +38,11 @@ class Exchange:
         if not self._passes(request):
             caller.await_connection()
         return request
+
+    def decline(self, request: Request, caller: Phone) -> None:
+        self._server.refuse(request, "busy")
+        with suppress(Refused):
+            caller.await_connection()
 
     def connect(self, request: Request, caller: Phone, callee: Phone) -> None:
         self._server.allow(request)

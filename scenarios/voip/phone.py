@@ -1,4 +1,4 @@
-"""baresip in a guest, worked through its control port."""
+"""baresip in a guest, driven through its control port."""
 
 import json
 

@@ -4,6 +4,7 @@ Alice calls Bob through Kamailio. The privacy CA and the verifier run on the hos
 """
 
 import re
+import time
 from contextlib import ExitStack, closing
 
 from swtpm_timing import attestation
@@ -64,18 +65,25 @@ def _trusted(run: Run, server: Server, alice: Platform, bob: Platform) -> None:
         phone.protect_with_a_random_key(run.parameters["protection"], UNUSED_ADDRESS)
 
     requests = {}
-    with run.phase("enrol"):
+    with run.setup("enrol"):
         for one in both:
             requests[one], _ = one.agent.create_identity()
             one.certificate = ca.certify(requests[one], one.agent.activate, one.phone.user)
-    with run.phase("create-key"):
+    with run.setup("create-key"):
         for one in both:
             one.decryption_key = one.agent.create_key()
     with run.phase("register"):
         for phone in phones:
             exchange.register(phone)
-    with run.phase("attest-call"):
-        invite = exchange.invite(*phones)
+    times_ms = []
+    with run.phase("attest-call", run.parameters["invites"] * len(phones)):  # one TPM each
+        for left in reversed(range(run.parameters["invites"])):
+            start = time.monotonic()
+            invite = exchange.invite(*phones)
+            times_ms.append((time.monotonic() - start) * 1000)
+            if left:
+                exchange.decline(invite, alice.phone)
+    run.report_percentiles("attest_call", times_ms)
     with run.phase("session-key"):
         verifier.send_session_key(invite, run.parameters["protection"])
     with run.phase("call"):
@@ -89,7 +97,7 @@ def _trusted(run: Run, server: Server, alice: Platform, bob: Platform) -> None:
 
 
 def _check_protection(run: Run, alice: Phone, bob: Phone) -> None:
-    """Check the audio, and ask Bob's kernel how it came."""
+    """Check the audio, and ask Bob's kernel how it was protected."""
     frames = frames_heard(alice, bob)
     state = bob.guest.run(f"ip -s xfrm state list nokeys src {alice.guest.address}")
     packets = int(re.findall(r"lifetime current:\s+\d+\(bytes\), (\d+)\(packets\)", state)[0])

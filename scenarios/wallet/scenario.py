@@ -3,9 +3,15 @@
 from collections.abc import Sequence
 
 from swtpm_timing.guests import device
-from swtpm_timing.papers.designs.counters import Certificate, Counters, Verifier, zipf_requests
-from swtpm_timing.papers.designs.log_counters import LogCounters, LogSetup
-from swtpm_timing.papers.designs.tree_counters import TreeCounters
+from swtpm_timing.papers.designs.counters import (
+    Certificate,
+    Counters,
+    LogCounters,
+    LogSetup,
+    TreeCounters,
+    Verifier,
+    zipf_requests,
+)
 from swtpm_timing.papers.designs.wallet import Buyer, Directory, Issuer, Merchant
 from swtpm_timing.scenarios.run import Run
 

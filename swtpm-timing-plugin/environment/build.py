@@ -8,14 +8,14 @@ from pathlib import Path
 SOURCE = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(SOURCE / "swtpm-timing-plugin"))
 
-from swtpm_timing._support import paths, requirements  # noqa: E402
+from swtpm_timing._support import paths, system  # noqa: E402
 
 paths.DATA = SOURCE
 
 
 def check(fetch: str) -> None:
     """Fail if modules are missing. Print the interpreter, then its environment's modules."""
-    problems = [requirements.missing_modules()]
+    problems = [system.missing_modules()]
     if fetch == "true" and not find_spec("pip"):
         problems.append("-Dfetch=true needs pip: on Debian, the package python3-pip")
     if fetch != "true" and not find_spec("msgspec"):
@@ -30,10 +30,10 @@ def write(output: str, depfile: str, library: str, version: str, what: str, *she
     """Write the man page or a shell's script, and the list of the sources that it came from."""
     sys.path.append(str(Path(output).with_name("fetched")))
     paths.PRICE_LIBRARY = Path(library).absolute()
-    from swtpm_timing.cli import completion, man_page, program
+    from swtpm_timing.cli import completion, plumbing, program
 
     text = (
-        man_page.render(program, version) if what == "man" else completion.script(program, *shell)
+        plumbing.man_page(program, version) if what == "man" else completion.script(program, *shell)
     )
     Path(output).write_text(text, "utf-8")
     folders = (paths.PACKAGE / "cli").rglob("")  # a new command changes one of these

@@ -13,3 +13,11 @@ shared_module(
   install: true,
   install_dir: package_dir / 'lib',
 )
+
+executable(
+  'supervisor',
+  ['calls.c', 'supervisor.c'],
+  link_args: ['-Wl,-z,relro,-z,now'],
+  install: true,
+  install_dir: package_dir / 'lib',
+)

@@ -1,11 +1,12 @@
 /*
  * `swtpm-timing exec` puts a copy of this first on PATH, as FOLDER/bin/swtpm. It becomes the stock
  * swtpm, with the plugin preloaded if it is to serve as a TPM. It needs no environment, since
- * swtpm_timing/plugin/shim.py has left all that it needs in FOLDER:
+ * swtpm_timing/launch/shim.py has left all that it needs in FOLDER:
  *   stock     a link to the stock swtpm
  *   1.2, 2.0  the variables for a TPM of that version, each ended by a NUL
  *   traces    a link to the folder for the traces
- *   started   gets a line for each TPM: its trace's name, or its version if it is not timed
+ *   started   gets a line for each TPM: its trace's name, or its version if it is not timed.
+ *             A timed swtpm holds a lock on this file for as long as it runs.
  */
 #include <err.h>
 #include <errno.h>
@@ -115,7 +116,9 @@ static void preload(const char *folder, char **arguments)
             errx(EXIT_FAILURE, NAME ": extensions cannot go with --runas; use `swtpm-timing run`");
         outcome = new_trace(target_of(joined(folder, "/", "traces")));
     }
-    int started = open(joined(folder, "/", "started"), O_WRONLY | O_APPEND | O_CLOEXEC);
+    int started = open(joined(folder, "/", "started"), O_RDWR | O_APPEND);
+    if (outcome != version)
+        (void)fcntl(started, F_OFD_SETLK, &(struct flock){.l_type = F_RDLCK});
     if (started < 0 || dprintf(started, "%s\n", outcome) < 0)
         err(EXIT_FAILURE, NAME " cannot write in %s", folder);
 }

@@ -1,7 +1,7 @@
 /*
- * A TCTI for tpm2-tss that reaches the TPM of `swtpm-timing exec --tpm`. It is loaded in the place
- * of the default TCTI and of the device TCTI. A connection to one of the sockets of
- * swtpm_timing/tpm/linux_devices.py stands for an open /dev/tpmrm0 or /dev/tpm0.
+ * A TCTI for tpm2-tss that reaches our TPM where no supervisor can give a program the devices: in
+ * a test's own process, and on an old kernel. It takes the place of the default and the device
+ * TCTI.
  *
  * The structures are those of the TCG's TCTI specification, version 2.
  */
@@ -15,6 +15,8 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
+
+#include "device.h"
 
 #define MAGIC UINT64_C(0x737774706d2d7469)
 #define HEADER_SIZE 10
@@ -71,7 +73,7 @@ static uint32_t transmit(struct tcti *tcti, size_t size, const uint8_t *command)
 static uint32_t receive(struct tcti *tcti, size_t *size, uint8_t *response, int32_t timeout_ms)
 {
     struct pollfd ready = {tcti->socket, POLLIN, 0};
-    uint8_t first = 0;
+    uint8_t whole[MAX_MESSAGE_SIZE];
 
     if (!size)
         return BAD_REFERENCE;
@@ -79,11 +81,8 @@ static uint32_t receive(struct tcti *tcti, size_t *size, uint8_t *response, int3
         return BAD_SEQUENCE;
     if (TEMP_FAILURE_RETRY(poll(&ready, 1, timeout_ms)) == 0)
         return TRY_AGAIN;
-    ssize_t length = recv(tcti->socket, &first, 1, MSG_PEEK | MSG_TRUNC);
-    if (length < HEADER_SIZE) { /* A single byte is the errno with which Linux would fail. */
-        (void)recv(tcti->socket, &first, 1, MSG_DONTWAIT);
-        (void)fprintf(stderr, "swtpm-timing: the TPM's device failed: %s\n",
-                      strerror(length == 1 ? first : EPIPE));
+    ssize_t length = recv(tcti->socket, whole, sizeof whole, MSG_PEEK);
+    if (length < HEADER_SIZE) {
         tcti->awaits_response = false;
         return IO_ERROR;
     }
@@ -111,7 +110,7 @@ static uint32_t get_poll_handles(struct tcti *tcti, struct pollfd *handles, size
         return INSUFFICIENT_BUFFER;
     *count = 1;
     if (handles)
-        *handles = (struct pollfd){tcti->socket, POLLIN, 0};
+        *handles = (struct pollfd){tcti->socket, POLLIN | POLLOUT, 0};
     return SUCCESS;
 }
 
@@ -145,7 +144,7 @@ static void find_socket(const char *config, struct sockaddr_un *address)
     if (config && *config && strncmp(config, "/dev/tpm", strlen("/dev/tpm")) != 0)
         (void)snprintf(address->sun_path, sizeof address->sun_path, "%s", config);
     else if (dladdr(&anchor, &own) && strrchr(own.dli_fname, '/'))
-        (void)snprintf(address->sun_path, sizeof address->sun_path, "%.*s/%s",
+        (void)snprintf(address->sun_path, sizeof address->sun_path, "%.*s/dev/%s",
                        (int)(strrchr(own.dli_fname, '/') - own.dli_fname), own.dli_fname, name);
 }
 
@@ -174,9 +173,9 @@ uint32_t Tss2_Tcti_Device_Init(struct tcti *tcti, size_t *size, const char *conf
     *tcti = (struct tcti){
         MAGIC,        2,           transmit, receive, finalize, cancel, get_poll_handles,
         set_locality, make_sticky, -1,       false};
-    tcti->socket = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
     find_socket(config, &address);
-    if (TEMP_FAILURE_RETRY(connect(tcti->socket, (struct sockaddr *)&address, sizeof address)) == 0)
+    tcti->socket = device_open(address.sun_path);
+    if (tcti->socket >= 0)
         send_first_command(tcti);
     else
         (void)fprintf(stderr, "swtpm-timing: no TPM is at %s: %s\n", address.sun_path,

@@ -6,8 +6,7 @@ with TPM2_Sign, what is signed is at most a digest.
 """
 
 from swtpm_timing.extension import Extension, Reason, Refusal, Request, Scheme, SigningKey, Tpm
-from swtpm_timing.tpm.tpm2 import Code, sized
-from swtpm_timing.tpm.tpm2_templates import SHA256
+from swtpm_timing.tpm.tpm2 import SHA256, Code, sized
 from swtpm_timing.tpm.wire import u8, u32
 
 extension = Extension("2.0")

@@ -1,7 +1,7 @@
 /*
  * Installed ahead of the stock swtpm on libvirtd's PATH. It becomes the stock swtpm, with the
  * plugin preloaded if this is the TPM of a VM that the hook has prepared. libvirt's probes and
- * swtpm_setup's runs have no control socket in the file system, so they pass untouched.
+ * swtpm_setup's runs have no control socket in the file system, so they are never timed.
  *
  * Every VM with a TPM starts through this program, under that VM's confinement. It is not a script,
  * so that no VM needs permission to run a shell. swtpm_timing/virt/layout.py names the same files.
@@ -29,6 +29,9 @@
 
 /* By this text the installer tells the wrapper from a swtpm that someone else put in its place. */
 __attribute__((used)) static const char marker[] = "\n# Installed by swtpm-timing";
+
+/* A lab without root has no mounts of its own, so it names the tree that holds these files. */
+static const char *root = "";
 
 /* The result is never freed, since this process is about to be replaced. */
 __attribute__((format(printf, 1, 2))) static char *text(const char *format, ...)
@@ -100,7 +103,7 @@ static void preload(const char *folder, const char *traces)
 
     if (fd < 0 || dprintf(fd, "%ld\n", (long)getpid()) < 0)
         err(EXIT_FAILURE, "swtpm-timing's wrapper cannot write %s", pid_file);
-    putenv(text("LD_PRELOAD=%s", LIBRARY));
+    putenv(text("LD_PRELOAD=%s" LIBRARY, root));
     putenv(text("SWTPM_TIMING_RELOAD=1"));
     putenv(text("SWTPM_TIMING_TABLE=%s/table", folder));
     putenv(text("SWTPM_TIMING_STATUS=%s/status", folder));
@@ -114,19 +117,62 @@ static void preload(const char *folder, const char *traces)
         putenv(text("SWTPM_TIMING_TRACE=%s%s.jsonl", traces, strrchr(folder, '/')));
 }
 
+/* Returns the folder of the VM that has this state, if the hook has left the file `name` in it. */
+static const char *folder_with(const char *name, const char *run, const char *state)
+{
+    const char *folder = folder_by_uuid(run, state);
+
+    if (!folder || !has_file(folder, name))
+        folder = folder_by_source(run, state);
+    return folder && has_file(folder, name) ? folder : NULL;
+}
+
 static void preload_if_timed(const char *socket, const char *state)
 {
-    bool system = after("/run/libvirt/", socket) || after("/var/run/libvirt/", socket);
-    const char *home = getenv("HOME");
+    bool system = *root || after("/run/libvirt/", socket) || after("/var/run/libvirt/", socket);
+    const char *top = system ? root : getenv("HOME");
 
-    if (!system && !home)
+    if (!top)
         return;
-    const char *run = system ? RUN : text("%s" SESSION_RUN, home);
-    const char *folder = folder_by_uuid(run, state);
-    if (!folder || !has_file(folder, "table"))
-        folder = folder_by_source(run, state);
-    if (folder && has_file(folder, "table"))
-        preload(folder, system ? TRACES : text("%s" SESSION_TRACES, home));
+    const char *folder = folder_with("table", text("%s%s", top, system ? RUN : SESSION_RUN), state);
+    if (folder)
+        preload(folder, text("%s%s", top, system ? TRACES : SESSION_TRACES));
+}
+
+/*
+ * libvirt runs swtpm_setup on a new TPM, which the plugin then sets up as the chip comes. If the
+ * XML has <active_pcr_banks>, it does so at every start, and stock swtpm would drop the extensions'
+ * state.
+ */
+static void preload_for_setup(const char *state)
+{
+    const char *home = getenv("HOME");
+    const char *folder = folder_with("table.setup", text("%s" RUN, root), state);
+
+    if (!folder && home)
+        folder = folder_with("table.setup", text("%s" SESSION_RUN, home), state);
+    if (folder) {
+        putenv(text("LD_PRELOAD=%s" LIBRARY, root));
+        putenv(text("SWTPM_TIMING_TABLE=%s/table.setup", folder));
+        if (has_file(folder, "steps")) {
+            putenv(text("SWTPM_TIMING_SETUP=%s/steps", folder));
+            putenv(text("SWTPM_TIMING_SETUP_LAST=1"));
+        }
+    }
+}
+
+/* Returns the path in the value of --tpmstate, or NULL. */
+static const char *state_path(const char *value)
+{
+    static const char *const prefixes[] = {"dir=", "backend-uri=dir://", "backend-uri=file://"};
+
+    for (size_t i = 0; i < sizeof prefixes / sizeof prefixes[0]; i++) {
+        const char *path = after(prefixes[i], value);
+
+        if (path)
+            return text("%.*s", (int)strcspn(path, ","), path);
+    }
+    return NULL;
 }
 
 /*
@@ -152,8 +198,8 @@ static char *find_stock_swtpm(void)
     static const char *const folders[] = {"/usr/sbin", "/usr/bin", "/sbin", "/bin"};
 
     for (size_t i = 0; i < sizeof folders / sizeof folders[0]; i++) {
-        if (has_file(folders[i], "swtpm"))
-            return text("%s/swtpm", folders[i]);
+        if (has_file(text("%s%s", root, folders[i]), "swtpm"))
+            return text("%s%s/swtpm", root, folders[i]);
     }
     errx(EXIT_CANNOT_RUN, "this is swtpm-timing's wrapper, and the stock swtpm is not installed");
 }
@@ -162,20 +208,24 @@ int main(int argc, char **argv)
 {
     const char *socket = NULL;
     const char *state = NULL;
+    const char *lab = getenv("SWTPM_TIMING_ROOT");
 
+    if (lab)
+        root = lab;
     for (int i = 1; i + 1 < argc; i++) {
         const char *value = argv[i + 1];
 
         if (strcmp(argv[i], "--ctrl") == 0)
             socket = after("type=unixio,path=", value);
         if (strcmp(argv[i], "--tpmstate") == 0)
-            state =
-                after("dir=", value) ? after("dir=", value) : after("backend-uri=file://", value);
+            state = state_path(value);
     }
     argv[0] = find_stock_swtpm();
     if (socket && state) {
-        preload_if_timed(socket, text("%.*s", (int)strcspn(state, ","), state));
+        preload_if_timed(socket, state);
         keep_selinux_context(argv[0]);
+    } else if (state) {
+        preload_for_setup(state);
     }
     execv(argv[0], argv);
     err(EXIT_CANNOT_RUN, "swtpm-timing's wrapper cannot run %s", argv[0]);

@@ -28,7 +28,13 @@ meter_sources = files(
   'meter/selftest.c',
   'meter/wire.c',
 )
-persona_sources = files('persona/answers.c', 'persona/needs.c', 'swtpm/exchange.c')
+persona_sources = files(
+  'persona/answers.c',
+  'persona/needs.c',
+  'persona/room.c',
+  'record/subject.c',
+  'swtpm/exchange.c',
+)
 extension_sources = files('extension/extension.c', 'extension/state.c', 'meter/guard.c')
 
 preload = shared_module(
@@ -47,11 +53,14 @@ preload = shared_module(
     'record/output.c',
     'record/status.c',
     'record/trace.c',
+    'setup/setup.c',
+    'setup/steps.c',
     'swtpm/callbacks.c',
     'swtpm/intercept.c',
     'swtpm/log.c',
     'swtpm/refuse.c',
     'swtpm/saving.c',
+    'swtpm/bus.c',
     'swtpm/wait.c',
   ),
   # A tail call into OpenSSL would make OpenSSL's own calls look like libtpms's. Fortified
@@ -68,10 +77,10 @@ preload = shared_module(
 price = shared_module(
   'swtpm-timing-price',
   pricing_sources,
-  'price/api.c',
-  'price/scan.c',
-  'price/totals.c',
+  ['common/bytes.c', 'persona/needs.c', 'price/api.c'],
   gnu_symbol_visibility: 'hidden',
   install: true,
   install_dir: package_dir / 'lib',
 )
+
+install_data('setup/ek-ca.pem', install_dir: data_dir)

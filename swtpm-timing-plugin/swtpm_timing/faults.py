@@ -8,12 +8,19 @@ from swtpm_timing.errors import InputError, suggestion
 from swtpm_timing.options import typed
 from swtpm_timing.pricing import COMMANDS, spelling_of, version_of
 
-ANSWERS = ("retry", "testing", "yielded", "nv_rate")
+# The codes of a TPM 1.2, which has only TPM_RETRY and TPM_DOING_SELFTEST, and of a TPM 2.0.
+ANSWERS = {
+    "retry": (0x800, 0x922),
+    "testing": (0x802, 0x90A),
+    "yielded": (0x800, 0x908),
+    "nv_rate": (0x800, 0x920),
+}
 ANY_COMMAND = "*"
 MAX_FAULTS = 16
 MAX_STALL_MS = 86_400_000
 EXTENDABLE_PCRS = (*range(17), 23)  # at locality 0
 
+_CODE = re.compile("0x(?!0+$)[0-9a-f]{1,8}")
 _TYPES = {
     "command": str,
     "stall_ms": float,
@@ -22,15 +29,17 @@ _TYPES = {
     "probability": float,
     "extend_pcr": int,
     "for_ms": float,
+    "until": str,
 }
 
 
 @dataclass(frozen=True)
 class Fault:
-    """Stalls a command, answers it with a warning without running it, or extends a PCR first.
+    """Stalls a command, answers it with an error without running it, or extends a PCR first.
 
     It applies every time, only the `nth` time, or each time with a seeded `probability`. With
-    `for_ms` it applies for that long, from the first such command or from the `nth`.
+    `for_ms` it applies for that long, from the first such command or from the `nth`. With
+    `until="reset"`, every later command gets its answer too.
     """
 
     command: str
@@ -40,6 +49,7 @@ class Fault:
     probability: float | None = None
     extend_pcr: int | None = None
     for_ms: float | None = None
+    until: str | None = None
 
     def __post_init__(self) -> None:
         if self.command not in (ANY_COMMAND, spelling_of(self.command)):
@@ -52,8 +62,10 @@ class Fault:
                 raise self._error(f"{name} must be above 0 and at most {MAX_STALL_MS}")
         if self.extend_pcr not in (None, *EXTENDABLE_PCRS):
             raise self._error("extend_pcr must be from 0 to 16, or 23")
-        if self.answer not in (None, *ANSWERS):
-            raise self._error(f"answer must be one of {', '.join(ANSWERS)}")
+        if self.answer not in (None, *ANSWERS) and not _CODE.fullmatch(self.answer or ""):
+            raise self._error(f"answer must be one of {', '.join(ANSWERS)}, or a code like 0x101")
+        if self.until is not None and (self.until != "reset" or not self.answer):
+            raise self._error("until takes only reset, and needs an answer")
         if self.nth is not None and not 1 <= self.nth < 2**64:
             raise self._error("nth counts from 1")
         if self.probability is not None and not 0 <= self.probability <= 1:
@@ -72,6 +84,8 @@ class Fault:
         values["command"] = spelling_of(values["command"]) or values["command"]
         if "answer" in values:
             values["answer"] = re.sub("^tpm2?_(rc_)?", "", values["answer"].lower())
+        if "until" in values:
+            values["until"] = values["until"].lower()
         return cls(**values)
 
     @classmethod
@@ -90,8 +104,13 @@ class Fault:
         return cls.parse(texts)
 
     @property
+    def codes(self) -> tuple[int, int]:
+        """The answer of a TPM 1.2 and of a TPM 2.0, or zeros."""
+        return ANSWERS.get(self.answer or "") or (code := int(self.answer or "0", 16), code)
+
+    @property
     def attributes(self) -> dict[str, str]:
-        """What `parse` reads back."""
+        """The settings as text, in the form that `parse` takes."""
         given = {name: value for name, value in asdict(self).items() if value is not None}
         return {name: str(value).removesuffix(".0") for name, value in given.items()}
 

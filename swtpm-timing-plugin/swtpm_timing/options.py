@@ -1,14 +1,22 @@
-"""How an option of a timed TPM is declared, and the four that decide what it is charged."""
+"""The options of a timed TPM.
+
+Each field of `Options` is at once a flag, an XML attribute, a study's key and a keyword of the
+pytest marker: all of those are made from `OPTIONS`.
+"""
 
 import math
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from swtpm_timing.errors import InputError, suggestion
 
 MODES = ("delay", "account")
 MAX_SEED = 2**64 - 1
+TCG_BUS_MS = 1.2
+PCR_BANKS = {"sha1": 0x04, "sha256": 0x0B, "sha384": 0x0C, "sha512": 0x0D}
+"""Those that libtpms has, with their algorithms' numbers."""
 
 _SWITCH = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
 
@@ -37,17 +45,17 @@ def option(default: Any, help: str, kind: type | None = None, **limits: Any) -> 
     return field(default=default, metadata={"help": help, "kind": kind or type(default), **limits})
 
 
-def declared(cls: type) -> dict[str, Option]:
-    found = (Option(one.name, one.default, **one.metadata) for one in fields(cls) if one.metadata)
-    return {one.name: one for one in found}
+def _listed_banks(text: str) -> str:
+    """Return one spelling for each set of banks, however it is typed or listed."""
+    named = {word.replace("-", "") for word in re.findall(r"[\w-]+", text.lower())}
+    if not named or named - PCR_BANKS.keys():
+        raise InputError(f"pcr_banks must be one or more of {', '.join(PCR_BANKS)}, not {text!r}")
+    return ",".join(bank for bank in PCR_BANKS if bank in named)
 
 
 @dataclass(frozen=True)
 class Options:
-    """How a profile is applied.
-
-    Stored results are identified by these four, so a new option belongs in `plugin.Settings`.
-    """
+    """How a profile is applied. A `persona` of None means on, if the profile has one."""
 
     seed: int = option(0, "Seed of the sampled times.", most=MAX_SEED)
     scale: float = option(1.0, "Multiply every charge by this.", most=10**6)
@@ -57,13 +65,54 @@ class Options:
         "Draw each time, or take its mean or its worst.",
         choices=("sampled", "mean", "worst"),
     )
+    bus_ms: float | None = option(
+        None,
+        "Take this off each wait, for the time that a VM's virtual bus adds.",
+        kind=float,
+        most=1000,
+    )
+    trace_mib: int = option(1024, "End the trace at this size.", least=1, most=1 << 30)
+    persona: bool | None = option(
+        None,
+        "Answer as the chip does, and refuse what it lacks. On if the profile has a persona.",
+        kind=bool,
+    )
+    pcr_banks: str | None = option(
+        None,
+        "The active PCR banks of a new TPM, such as sha1,sha256. By default the chip's usual ones.",
+        kind=str,
+    )
 
     def __post_init__(self) -> None:
-        for one in PRICING_OPTIONS.values():
+        if self.pcr_banks is not None:
+            object.__setattr__(self, "pcr_banks", _listed_banks(str(self.pcr_banks)))
+        for one in OPTIONS.values():
             one.check(getattr(self, one.name))
 
+    def with_texts(self, texts: Mapping[str, str]) -> "Options":
+        """Return these options, changed by values as people type them."""
+        types = {name: one.kind for name, one in OPTIONS.items()}
+        return replace(self, **typed({k: v.lower() for k, v in texts.items()}, types, "option"))
 
-PRICING_OPTIONS = declared(Options)
+    @property
+    def chosen(self) -> dict[str, Any]:
+        """The options that are not at their defaults."""
+        return {name: value for name, value in vars(self).items() if value != OPTIONS[name].default}
+
+    @property
+    def pricing(self) -> dict[str, Any]:
+        """The options that decide the charges and waits, as a trace's header has them."""
+        return {name: getattr(self, name) for name in PRICING_OPTIONS}
+
+    @property
+    def others(self) -> dict[str, Any]:
+        """The rest of `chosen`, as results store it. A running TPM cannot change these."""
+        chosen = self.chosen.items()
+        return {k: v for k, v in chosen if k not in PRICING_OPTIONS and v is not False}
+
+
+OPTIONS = {one.name: Option(one.name, one.default, **one.metadata) for one in fields(Options)}
+PRICING_OPTIONS = {name: OPTIONS[name] for name in ("seed", "scale", "mode", "variance")}
 
 
 def typed(texts: Mapping[str, str], types: Mapping[str, type], noun: str) -> dict[str, Any]:

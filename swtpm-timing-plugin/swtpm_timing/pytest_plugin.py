@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from swtpm_timing.testing import Request, TimedTpm, TimedVm, Traced
     from swtpm_timing.virt.lab import Lab
 
-_DEFAULT_PROFILE = "instant"
+_DEFAULT_PROFILE = "infineon-slb9670"
 _COUNT, _CHARGED = "tpm_commands", "tpm_charged_ms"
 _LOW, _HIGH = "tpm_charged_low_ms", "tpm_charged_high_ms"
 _SHOWN = 10
@@ -28,7 +28,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="append",
         metavar="NAME|FILE",
         help="The chip of timed_tpm and timed_vm, where no marker names one. Repeat it to run"
-        f" each test on several. Default: {_DEFAULT_PROFILE}.",
+        f" each test on several. Default: {_DEFAULT_PROFILE}, in account mode.",
     )
     group.addoption(
         "--tpm-option",
@@ -40,8 +40,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     for marker in (
-        "tpm_profile(*names, tpm_version, resource_manager, **options): the chips on which a test"
-        " with timed_tpm or timed_vm runs",
+        "tpm_profile(*names, tpm_version, resource_manager, blank, **options): the chips on which"
+        " a test with timed_tpm or timed_vm runs",
         "tpm_guest(files, packages, playbook, prepare, image, **more): what timed_vm holds, by"
         " the keys of a study",
     ):
@@ -66,6 +66,8 @@ def timed_tpm_request(request: pytest.FixtureRequest) -> "Request":
     settings = {key.strip(): value for key, _, value in pairs} | _named(request, "tpm_profile")
     marker = request.node.get_closest_marker("tpm_profile")
     folder = request.path.parent if marker and marker.args else request.config.invocation_params.dir
+    if not hasattr(request, "param"):
+        settings.setdefault("mode", "account")
     with _without_traceback():
         return testing.Request.of(getattr(request, "param", _DEFAULT_PROFILE), settings, folder)
 
@@ -97,7 +99,7 @@ def timed_vm_lab() -> Iterator["Lab"]:
 def timed_vm(
     timed_tpm_request: "Request", timed_vm_lab: "Lab", request: pytest.FixtureRequest
 ) -> Iterator["TimedVm"]:
-    """A Debian VM whose TPM takes as long as the chip, with `run` and its `trace`. Needs root."""
+    """A Debian VM whose TPM takes as long as the chip, with `run` and its `trace`."""
     from swtpm_timing import testing
 
     settings = _named(request, "tpm_guest")

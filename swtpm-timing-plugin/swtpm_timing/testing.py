@@ -1,27 +1,28 @@
 """What the pytest plugin's fixtures give to a test."""
 
+import os
+import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from swtpm_timing import traces
+from swtpm_timing import profiles, traces
 from swtpm_timing._support import lifetime
-from swtpm_timing._support.tomlfile import Table
+from swtpm_timing._support.formats import Table
 from swtpm_timing.errors import Error, InputError
 from swtpm_timing.guests import machines
 from swtpm_timing.guests.guest import Guest
-from swtpm_timing.options import typed
-from swtpm_timing.plugin import profile_cache
-from swtpm_timing.plugin.settings import Settings
+from swtpm_timing.guests.ssh import CommandFailed
+from swtpm_timing.launch.settings import Settings
+from swtpm_timing.machine import TCTI_VARIABLES, Machine
+from swtpm_timing.options import Options, typed
 from swtpm_timing.pricing import TPM_VERSIONS
-from swtpm_timing.profiles import Profile, store
+from swtpm_timing.profiles import Profile
 from swtpm_timing.scenarios import application, runner
 from swtpm_timing.studies import applications
-from swtpm_timing.tpm import swtpm
-from swtpm_timing.tpm.provided import TCTI_VARIABLES, ProvidedTpm
 from swtpm_timing.virt.lab import Lab
 
 
@@ -32,24 +33,24 @@ class Request:
     profile: Profile
     settings: Settings
     tpm_version: str
-    resource_manager: bool = False
+    resource_manager: bool
 
     @classmethod
     def of(cls, name: str, settings: Mapping[str, object], folder: Path) -> "Request":
         """`name` may be a file, by its path from `folder`."""
         texts = {key: str(value) for key, value in settings.items()}
-        profile = profile_cache.load(name, folder)
+        profile = profiles.load(name, folder)
         version = texts.pop("tpm_version", profile.tpm_version or "2.0")
         if version not in TPM_VERSIONS:
             raise InputError(f'tpm_version must be "1.2" or "2.0", not {version!r}')
         profile.require_version(version)
-        asked = {"resource_manager": texts.pop("resource_manager", "no")}
-        is_managed = typed(asked, {"resource_manager": bool}, "option")["resource_manager"]
+        usual = {"resource_manager": str(version == "2.0"), "blank": "no"}
+        asked = {key: texts.pop(key, default) for key, default in usual.items()}
+        is_managed, is_blank = typed(asked, dict.fromkeys(usual, bool), "option").values()
         if is_managed and version != "2.0":
             raise InputError("only a TPM 2.0 has a resource manager")
-        chosen = Settings(name).with_texts(texts)
-        if chosen.persona:
-            store.persona_of(profile)
+        chosen = Settings(name, Options().with_texts(texts), start="blank" if is_blank else "chip")
+        chosen.persona_of(profile)
         return cls(profile, chosen, version, is_managed)
 
 
@@ -79,40 +80,43 @@ class Traced:
 
 
 class TimedTpm(Traced):
-    """A swtpm that has had TPM_Startup, and serves one client at a time."""
+    """A TPM that has had TPM_Startup. swtpm's own sockets bypass the resource manager."""
 
-    def __init__(self, request: Request, running: swtpm.Swtpm) -> None:
-        super().__init__(request, running.trace)
-        self.data_socket = running.data_socket
-        self.control_socket = running.control_socket
+    def __init__(self, request: Request, machine: Machine) -> None:
+        self._machine, self._is_managed = machine, request.resource_manager
+        self.control_socket = machine.swtpm.control_socket
+        super().__init__(request, machine.swtpm.trace)
+
+    @property
+    def data_socket(self) -> Path:
+        self._machine.settle()  # A client that stays would hold up the resource manager's flushes.
+        return self._machine.swtpm.data_socket
 
     @property
     def tcti(self) -> str:
         if self.tpm_version != "2.0":
             raise Error("a TPM 1.2 has no TCTI: send its commands to `data_socket`")
-        return f"swtpm:path={self.data_socket}"
+        return self._machine.tcti if self._is_managed else f"swtpm:path={self.data_socket}"
 
     def variables(self) -> dict[str, str]:
-        """Return what leads programs to this TPM."""
-        return dict.fromkeys(TCTI_VARIABLES, self.tcti) if self.tpm_version == "2.0" else {}
+        """Return the environment variables that lead programs to this TPM."""
+        if self.tpm_version != "2.0":
+            return {}
+        # Unlike the library search path, `tcti` works in the test's own process too.
+        named = dict.fromkeys(TCTI_VARIABLES, self.tcti)
+        return self._machine.library_variables() | named if self._is_managed else named
 
-
-class ManagedTpm(TimedTpm):
-    """A TPM behind a resource manager, which holds swtpm's `data_socket`."""
-
-    def __init__(self, request: Request, provided: ProvidedTpm) -> None:
-        self._provided = provided
-        super().__init__(request, provided.running)
-
-    @property
-    def tcti(self) -> str:
-        return self._provided.tcti
-
-    def variables(self) -> dict[str, str]:
-        return self._provided.variables()
+    def run(self, command: str, stdin: bytes = b"") -> str:
+        """Run a shell command as `exec --tpm` would; return its output or raise."""
+        environment = os.environ | self._machine.variables
+        line = self._machine.command(["sh", "-c", command])
+        done = subprocess.run(line, input=stdin, env=environment, capture_output=True, check=False)
+        if done.returncode:
+            raise CommandFailed(command, done.returncode, done.stderr.decode(errors="replace"))
+        return done.stdout.decode(errors="replace")
 
     def _all(self) -> traces.Trace:
-        self._provided.settle()
+        self._machine.settle()
         return self.trace
 
 
@@ -129,18 +133,13 @@ class TimedVm(Traced):
 
 @contextmanager
 def tpm(request: Request) -> Iterator[TimedTpm]:
-    if request.resource_manager:
-        with (
-            lifetime.scratch_folder() as folder,
-            ProvidedTpm(
-                folder, request.profile, request.settings, folder / "trace.jsonl"
-            ) as provided,
-        ):
-            yield ManagedTpm(request, provided)
-        return
-    with swtpm.started(request.tpm_version, request.profile, **request.settings.chosen) as running:
-        running.connection.close()
-        yield TimedTpm(request, running)
+    with lifetime.scratch_folder() as folder:
+        chip, trace = request.profile, folder / "trace.jsonl"
+        settings = replace(request.settings, has_timeouts=request.resource_manager)
+        if request.resource_manager and settings.start != "blank":
+            settings = replace(settings, start="machine")
+        with Machine(folder, chip, settings, trace, None, request.tpm_version) as machine:
+            yield TimedTpm(request, machine)
 
 
 @contextmanager
@@ -149,8 +148,8 @@ def vm(lab: Lab, request: Request, settings: dict[str, Any], test_file: Path) ->
     table = Table({key: _plain(one) for key, one in settings.items()}, test_file, "tpm_guest.")
     table.allow_only(applications.GUEST_KEYS)
     own = applications.read(table, applications.Sources(test_file), "")
-    persona_of = request.profile if request.settings.persona else None
-    (state,) = runner.prepare(lab, own, request.tpm_version, print, persona_of).values()
+    made_as = machines.made_as(request.profile, request.settings)
+    (state,) = runner.prepare(lab, own, request.tpm_version, print, made_as).values()
     with (
         machines.timing_in(lab, request.profile, request.settings) as timing,
         machines.restored(lab, state, timing) as guest,

@@ -16,7 +16,7 @@ import pytest
 
 from swtpm_timing import attestation, profiles
 from swtpm_timing.attestation import agent as agent_module
-from swtpm_timing.attestation.evidence import CertifiedKey, Identity, IdentityRequest, Quote
+from swtpm_timing.attestation.structures import CertifiedKey, Identity, IdentityRequest, Quote
 from swtpm_timing.tpm import swtpm
 
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from swtpm_timing import attestation
-from swtpm_timing.attestation import formats
+from swtpm_timing.attestation import structures
 from swtpm_timing.errors import InputError, Refused
 
 quick = settings(derandomize=True, deadline=None, max_examples=80)
@@ -116,7 +116,7 @@ def test_a_key_that_can_leave_its_tpm_is_refused(machine, enrolled):
         with pytest.raises(Refused, match="the AIK can leave its TPM"):
             enrolled.ca.certify(loose, never)
     with pytest.raises(Refused, match="the key can leave its TPM"):
-        formats.of(machine.version).certified(attested, public)
+        structures.of(machine.version).certified(attested, public)
 
 
 def test_each_fault_of_a_quote_has_its_own_reason(enrolled, tmp_path):

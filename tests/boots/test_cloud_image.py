@@ -55,7 +55,7 @@ def test_a_first_secure_boot_of_an_image_with_a_backing_file(lab, tmp_path):
     keys = """image = "top.qcow2"
         secure_boot = true
         boot = { command = "test -e /var/lib/cloud/instance/boot-finished", which = "first" }
-        command = "dmesg | grep -i 'secure boot enabled' && test ! -s /root/.ssh/authorized_keys"
+        command = "dmesg | grep -i 'secure boot enabled' && test $SUDO_USER"
     """
     result = timed_cell(lab, tmp_path, keys)
     assert_adds_up(result, tmp_path / "guest.trace.jsonl")

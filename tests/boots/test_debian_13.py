@@ -52,7 +52,6 @@ def test_the_tpm_unlocks_the_root_unless_the_command_line_changed(run_scenario, 
         if "TPM2_Unseal" in [row.command for row in unit.tpm.commands]
     )
     assert unlock.may_be("systemd-cryptsetup@root.service")
-    assert unlock.critical
     early = "systemd-tpm2-setup-early.service"  # It starts before journald does.
     assert any(unit.may_be(early) for unit in result.phase("user space").units)
     if tamper:

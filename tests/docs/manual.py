@@ -117,6 +117,6 @@ def _calls(node):
 
 PAGES = [
     Page(path)
-    for pattern in ("README.md", "docs/*.md", "measurements/*.md", "scenarios/**/*.md")
+    for pattern in ("README.md", "docs/*.md", "profiles/*/*.md", "scenarios/**/*.md")
     for path in sorted(ROOT.glob(pattern))
 ]

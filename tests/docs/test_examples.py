@@ -14,14 +14,13 @@ from pathlib import Path
 import psutil
 import pytest
 
-from docs.manual import PAGES
-from fixtures.virsh import defined
+from docs.manual import PAGES, ROOT
+from fixtures.virsh import defined, virsh
 from swtpm_timing import profiles
 from swtpm_timing.scenarios import application
 from swtpm_timing.studies import definition
 from swtpm_timing.tpm import swtpm
-from swtpm_timing.tpm.tpm2 import Tpm2
-from swtpm_timing.tpm.tpm2_templates import storage
+from swtpm_timing.tpm.tpm2 import Tpm2, storage
 from swtpm_timing.virt.lab import Lab
 
 # What the pages print, in part.
@@ -39,8 +38,8 @@ PRINTED = {
 HARMLESS = re.compile(
     r"""swtpm-timing\ (attach|data-dir|detach|doctor|exec|image|lab|profiles|reproduce|run|scenario
                       |status|study|top|trace|--\w+)\b
-    | virsh\ (define|start)\ myvm
-    | (cat|cd|grep|kill|mktemp|pytest|swtpm_ioctl|tpm2_\w+)\ """,
+    | virsh\ (define|start)\ (examples/)?myvm
+    | (cat|cd|echo|grep|kill|mktemp|pytest|swtpm_ioctl|tpm2_\w+)\ """,
     re.VERBOSE,
 )
 PRELUDE = 'set -eo pipefail; sudo() { "$@"; }; set -x'
@@ -59,7 +58,7 @@ def calls(page):
 
 
 def needs_root(page):
-    return any(call[0] in ("sudo", "virsh") for call in calls(page))
+    return any(call[0] in ("sudo", "virsh") or "scenario" in call[1:2] for call in calls(page))
 
 
 def script(page):
@@ -90,6 +89,7 @@ def folder(trace):
         folder = Path(name)
         (folder / ".venv").symlink_to(sys.prefix)
         shutil.copy(trace, folder)
+        shutil.copytree(ROOT / "examples", folder / "examples")
         shutil.copytree(Path(__file__).with_name("algtest-out"), folder / "algtest-out")
         yield folder
         for process in psutil.process_iter(["cmdline"]):  # daemons of a page that failed
@@ -120,7 +120,11 @@ def test_the_page_runs_as_printed(page, folder, request):
     with ExitStack() as stack:
         if any("myvm" in call for call in calls(page)):
             lab = request.getfixturevalue("lab")
-            stack.enter_context(defined(lab, tpm="2.0", name="myvm"))
+            if any("examples/myvm.xml" in call for call in calls(page)):
+                stack.callback(virsh, lab, "undefine", "myvm")
+                stack.callback(virsh, lab, "destroy", "myvm")
+            else:
+                stack.enter_context(defined(lab, tpm="2.0", name="myvm"))
             stack.callback(Lab(folder / "lab").down)
             environment["LIBVIRT_DEFAULT_URI"] = lab.uri
         # Not a pipe, which a daemon would hold open.

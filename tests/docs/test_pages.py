@@ -14,7 +14,7 @@ from docs.manual import ELSEWHERE, PAGES, ROOT, SHELL, Page, commands_in
 from swtpm_timing import cli, profiles
 from swtpm_timing.errors import InputError
 from swtpm_timing.scenarios import definition
-from swtpm_timing.virt.domain import digest_note, metadata, namespaces
+from swtpm_timing.virt import metadata, namespaces
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=repr)
 NO_COMMANDS = ("swtpm-timing extension state 1",)  # a format's footer
@@ -41,7 +41,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_every_page_that_the_code_names_exists():
-    folders = ("ansible", "bench", "examples", "measurements", "profiles", "swtpm-timing-plugin")
+    folders = ("ansible", "examples", "profiles", "swtpm-timing-plugin", "tools")
     search = ["grep", "-rhoIE", r"\bdocs/[a-z-]+\.md(#[a-z0-9-]+)?", *folders]
     named = set(subprocess.check_output(search, cwd=ROOT, text=True).split())
     assert {link for link in named if not leads_somewhere(link, ROOT / "README.md")} == set()
@@ -104,7 +104,7 @@ def check(call, whole=True):
         assert re.search(rf"^{arguments[0]}\b.*\)$", (ROOT / "run").read_text(), re.MULTILINE)
         if arguments[0] == "bench":
             for name in filter(str.islower, arguments[1:]):
-                assert name.startswith("-") or (ROOT / "bench" / f"{name}.py").exists()
+                assert name.startswith("-") or (ROOT / "tools/bench" / f"{name}.py").exists()
 
 
 @each_page
@@ -151,7 +151,7 @@ def test_the_hook_and_the_schema_accept_the_xml(page):
         if block.language != "xml":
             continue
         given = ElementTree.fromstring(block.content)
-        if namespaces.of(given) == digest_note.NAMESPACE:
+        if namespaces.of(given) == metadata.NOTE_NAMESPACE:
             continue
         (timing,) = given.iter(f"{{{metadata.NAMESPACE}}}timing")
         domain = ElementTree.fromstring("<domain><metadata/></domain>")

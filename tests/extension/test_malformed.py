@@ -4,10 +4,11 @@ import random
 
 import pytest
 
-from swtpm_timing.papers.designs import bench, oracle
+from swtpm_timing.launch import extension_files
+from swtpm_timing.papers import designs
+from swtpm_timing.papers.designs import oracle
+from swtpm_timing.papers.designs.counters import TreeCounters
 from swtpm_timing.papers.designs.post_quantum import Algorithm, PostQuantumTpm
-from swtpm_timing.papers.designs.tree_counters import TreeCounters
-from swtpm_timing.plugin import extension_files
 from swtpm_timing.tpm.connection import Relay, code_of
 from swtpm_timing.tpm.wire import frame
 
@@ -46,7 +47,7 @@ def test_malformed_bytes_get_a_tpm_error(owned, version, extensions, use):
     lines = extension_files.manifest(extensions, version).splitlines()
     claimed = [int(line.split()[1]) for line in lines if line.startswith("claim")]
     chance = random.Random(0)
-    with bench.untimed(version, extensions, owned.state if version == "1.2" else None) as tpm:
+    with designs.untimed(version, extensions, owned.state if version == "1.2" else None) as tpm:
         collector = Collector(tpm.connection)
         use(collector)
         for code in claimed:

@@ -2,15 +2,14 @@ import pytest
 
 from swtpm_timing._support.messages import quiet
 from swtpm_timing.errors import Error
-from swtpm_timing.guests import accelerator, images, steps
+from swtpm_timing.guests import accelerator, steps
 
 pytestmark = pytest.mark.vm
 
 
 def test_the_probe_tells_a_boot_from_none():
-    kernel = images.build().folder / "vmlinuz"
-    assert accelerator.boots(kernel, "tcg", 300)
-    assert not accelerator.boots(kernel, "tcg", 0.1)
+    assert accelerator.boots("tcg", 300)
+    assert not accelerator.boots("tcg", 0.001)
 
 
 def test_a_step_that_fails_is_named_with_its_output():

@@ -11,7 +11,7 @@ import pytest
 from fixtures.own_guest import ansible_playbook, booted, changes
 from swtpm_timing import attestation
 from swtpm_timing.errors import Refused
-from swtpm_timing.guests import domain, machines, network
+from swtpm_timing.guests import domain, machines
 from swtpm_timing.scenarios import definition, runner
 from swtpm_timing.scenarios.run import Run
 
@@ -33,7 +33,7 @@ find /boot /etc/default/grub* /etc/ssh /etc/sudoers.d /etc/ima /etc/modules-load
 
 @pytest.fixture(scope="module")
 def links():
-    return network.links(["alice", "bob", "server"])
+    return domain.links(["alice", "bob", "server"])
 
 
 @pytest.fixture(scope="module")

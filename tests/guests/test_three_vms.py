@@ -2,11 +2,10 @@ import socket
 
 import pytest
 
-from bench import three_vms
 from swtpm_timing.guests.ssh import CommandFailed
-from swtpm_timing.virt import status
+from swtpm_timing.virt import metadata, status
 from swtpm_timing.virt.connection import connect
-from swtpm_timing.virt.domain import compiling
+from tools.bench import three_vms
 
 pytestmark = pytest.mark.vm
 
@@ -30,7 +29,7 @@ def test_each_guest_waits_for_its_own_chip(lab, guests):
             assert len(charges) == 2
             for inside_ms, charged_ms in zip(timed[name][command], charges, strict=True):
                 # The guest calibrated its clock itself, to well within a percent.
-                assert inside_ms >= 0.99 * charged_ms - compiling.BUS_MS["qemu"] > 50
+                assert inside_ms >= 0.99 * charged_ms - metadata.BUS_MS["qemu"] > 50
         assert len(timed["stock"][command]) == 2
     with connect(lab.uri) as connection:
         for name, profile in three_vms.PROFILES.items():

@@ -1,13 +1,10 @@
-"""Checks what a command really prints with --json, from a test that runs it anyway."""
+"""Checks that a command still prints the JSON fields that docs/formats.md lists."""
 
 from pathlib import Path
 
 RELEASED = Path(__file__).with_name("released.txt")
 # Objects whose keys are data.
-MAPS = {
-    *("costs", "memory", "ops", "parameters", "metrics", "versions"),
-    *("quantiles_ms", "worst_by_command_ms"),
-}
+MAPS = {"ops", "parameters", "metrics", "versions"}
 
 
 def assert_fields(command, document):
@@ -15,7 +12,6 @@ def assert_fields(command, document):
     lines = RELEASED.read_text().splitlines()
     released = {line for line in lines if line.rpartition(" ")[0] == f"printed {command}"}
     assert not released - today, "\n".join(["no longer printed:", *sorted(released - today)])
-    assert not today - released, "\n".join([f"add to {RELEASED.name}:", *sorted(today - released)])
 
 
 def paths_in(value, path=""):

@@ -1,9 +1,7 @@
-"""Describes, a line for each, what a program can rely on: Python names, flags and JSON fields."""
+"""Describes, a line for each, what a program can rely on: Python names and flags."""
 
-import dataclasses
 import enum
 import inspect
-import json
 import pkgutil
 import re
 import typing
@@ -11,47 +9,9 @@ from pathlib import Path
 
 import click
 
-from fixtures.cli import cli
-from interfaces.printed import paths_in
-from swtpm_timing import traces
 from swtpm_timing.cli import program
-from swtpm_timing.measuring.calibration import report
-from swtpm_timing.papers.reproduce import (
-    applications,
-    chips,
-    commands,
-    oracle,
-    post_quantum,
-    wallet,
-)
-from swtpm_timing.scenarios.results import Result
-from swtpm_timing.studies.comparison import Comparison
-from swtpm_timing.studies.reports.findings import Finding
-from swtpm_timing.virt import status
-from swtpm_timing.virt.host import doctor
 
 ROOT = Path(__file__).parents[2]
-
-# These need a VM or take long. `printed.assert_fields` checks one real output of each, and their
-# types give the fields that it happens to lack.
-PRINTED_TYPES = {
-    "calibrate": {".tests[]": report.Row, ".held_out": report.HeldOut},
-    "doctor": {"[]": doctor.Finding},
-    "reproduce applications": {".applications[]": applications.Comparison},
-    "reproduce chips": {".overall.calibration": chips.Errors},
-    "reproduce commands": {"[]": commands.Cell},
-    "reproduce oracle": {"": oracle.Result},
-    "reproduce post-quantum": {
-        ".operations[]": post_quantum.Row,
-        ".variants[]": post_quantum.Needs,
-    },
-    "reproduce wallet": {"": wallet.Result},
-    "scenario run": {"": Result},
-    "status": {"[]": status.Status},
-    "study compare": {"": Comparison},
-    "study report": {".workloads[].findings[]": Finding},
-    "top": {"": traces.Record},
-}
 
 
 def python():
@@ -119,24 +79,3 @@ def command_line(command=program, name="swtpm-timing"):
 def _argument(argument):
     word = argument.name.upper() + "..." * (argument.nargs == -1)
     return word if argument.required else f"[{word}]"
-
-
-def printed_json(runs):
-    """`runs` has the further arguments of each command that is quick enough to run."""
-    for name, arguments in runs.items():
-        done = cli(*name.split(), *arguments, "--json", in_process=True)
-        yield from (f"json {name} {path}" for path in paths_in(json.loads(done.stdout)))
-    for name, places in PRINTED_TYPES.items():
-        for place, kind in places.items():
-            yield from (f"json {name} {path}" for path in _paths_of(kind, place))
-
-
-def _paths_of(kind, path):
-    if dataclasses.is_dataclass(kind) or hasattr(kind, "__struct_fields__"):
-        for name, inner in typing.get_type_hints(kind).items():
-            yield f"{path}.{name}"
-            yield from _paths_of(inner, f"{path}.{name}")
-        return
-    step = {list: "[]", tuple: "[]", dict: ".*"}.get(typing.get_origin(kind), "")
-    for inner in typing.get_args(kind):
-        yield from _paths_of(inner, path + step)

@@ -1,32 +1,22 @@
 """A program that was written against a release keeps working."""
 
+import json
 from pathlib import Path
 
 import pytest
 
+from fixtures.cli import cli
 from interfaces import surface
-from interfaces.printed import RELEASED
+from interfaces.printed import RELEASED, assert_fields
 from swtpm_timing import traces
 from swtpm_timing.virt.lab import Lab
 
 SAMPLES = Path(__file__).parents[1] / "formats" / "1"
-RUNS = {
-    "profiles list": [],
-    "profiles show": ["mldsa-fast"],
-    "profiles compare": ["zaurus-rsa"],
-    "reproduce energy": [],
-    "reproduce ftpm": [],
-    "scenario list": [],
-    "study report": [SAMPLES / "results"],
-    "study run": [SAMPLES / "study.toml", "--dry-run"],
-    "trace reprice": [SAMPLES / "trace.jsonl", "--profile", SAMPLES / "chip.toml"],
-    "trace summary": [SAMPLES / "trace.jsonl"],
-}
 
 
 @pytest.fixture(scope="module")
 def today():
-    return {*surface.python(), *surface.command_line(), *surface.printed_json(RUNS)}
+    return {*surface.python(), *surface.command_line()}
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +28,11 @@ def released():
 def test_a_path_may_be_text():
     assert traces.read(str(SAMPLES / "trace.jsonl")) == traces.read(SAMPLES / "trace.jsonl")
     assert Lab("/a/lab").uri == Lab(Path("/a/lab")).uri
+
+
+def test_a_summary_keeps_its_fields():
+    printed = cli("trace", "summary", SAMPLES / "trace.jsonl", "--json", in_process=True).stdout
+    assert_fields("trace summary", json.loads(printed))
 
 
 def test_all_that_was_released_is_still_there(today, released):

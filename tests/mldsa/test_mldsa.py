@@ -13,14 +13,15 @@ from dilithium_py.ml_dsa import ML_DSA_44
 
 from swtpm_timing import profiles
 from swtpm_timing._support import paths
-from swtpm_timing.extension import mldsa
-from swtpm_timing.measuring import memory
+from swtpm_timing.extension import keys
+from swtpm_timing.papers import post_quantum_tables
+from tools.shipped_profiles import memory_tables
 
 HERE = Path(__file__).parent
 SOURCE = HERE.parents[1] / "swtpm-timing-plugin/mldsa"
 LIBRARY = [path for path in sorted(SOURCE.glob("*.c")) if path.name != "measure.c"]
 KEYS = int(os.environ.get("MLDSA_KEYS", "40"))
-OMEGA, HINTS = 80, mldsa.SIGNATURE_SIZE - 84
+OMEGA, HINTS = 80, keys.SIGNATURE_SIZE - 84
 
 each_variant = pytest.mark.parametrize("variant", paths.MLDSA_LIBRARIES)
 # The variant between them has no code that these lack.
@@ -35,8 +36,8 @@ def build(compiler, variant, program, output, *flags):
 
 
 def signed(variant, number):
-    public, private = mldsa.generate(variant, hashlib.sha256(b"%d" % number).digest())
-    return public, b"message", mldsa.sign(variant, private, b"message", bytes(32))
+    public, private = keys.generate(variant, hashlib.sha256(b"%d" % number).digest())
+    return public, b"message", keys.mldsa_sign(variant, private, b"message", bytes(32))
 
 
 def test_all_variants_agree_with_dilithium_py_and_verify_in_cryptography():
@@ -48,14 +49,14 @@ def test_all_variants_agree_with_dilithium_py_and_verify_in_cryptography():
         noise = chance.randbytes(32) if number % 2 else bytes(32)
         signature = ML_DSA_44._sign_internal(private, b"\0\0" + message, noise)
         for variant in paths.MLDSA_LIBRARIES:
-            assert mldsa.generate(variant, seed) == (public, private)
-            assert mldsa.sign(variant, private, message, noise) == signature
-            assert mldsa.verifies(variant, public, message, signature)
+            assert keys.generate(variant, seed) == (public, private)
+            assert keys.mldsa_sign(variant, private, message, noise) == signature
+            assert keys.mldsa_verifies(variant, public, message, signature)
         MLDSA44PublicKey.from_public_bytes(public).verify(signature, message)
         # The first release stored a seed, and had `cryptography` make the key of it.
         theirs = MLDSA44PrivateKey.from_seed_bytes(seed)
         assert theirs.public_key().public_bytes_raw() == public
-        assert mldsa.verifies("smallest", public, message, theirs.sign(message))
+        assert keys.mldsa_verifies("smallest", public, message, theirs.sign(message))
 
 
 @each_variant
@@ -67,7 +68,7 @@ def test_what_is_changed_or_cut_is_rejected(variant):
             changed = part[place] ^ 1 << chance.randrange(8)
             others.append(part[:place] + bytes([changed]) + part[place + 1 :])
         for other in others:
-            assert not mldsa.verifies(variant, *parts[:which], other, *parts[which + 1 :])
+            assert not keys.mldsa_verifies(variant, *parts[:which], other, *parts[which + 1 :])
 
 
 @each_variant
@@ -82,7 +83,7 @@ def test_hints_have_one_encoding(variant):
         places + ends[::-1],
         places + ends[:3] + b"\xff",
     ):
-        assert not mldsa.verifies(variant, public, message, body + hints)
+        assert not keys.mldsa_verifies(variant, public, message, body + hints)
 
 
 def test_a_response_that_is_too_large_is_rejected(monkeypatch):
@@ -95,7 +96,7 @@ def test_a_response_that_is_too_large_is_rejected(monkeypatch):
     strictly = [ML_DSA_44.verify(public, *one) for one in made]
     assert laxly != strictly
     for variant in paths.MLDSA_LIBRARIES:
-        assert [mldsa.verifies(variant, public, *one) for one in made] == strictly
+        assert [keys.mldsa_verifies(variant, public, *one) for one in made] == strictly
 
 
 @pytest.fixture(scope="module")
@@ -114,20 +115,22 @@ def on_stack(tmp_path_factory):
 @each_variant
 @pytest.mark.parametrize("operation", ["create", "sign", "verify"])
 def test_it_runs_on_a_stack_of_its_stated_size_and_leaves_no_secret(on_stack, variant, operation):
-    stated = memory.recorded().of("mldsa", variant, operation).peak_bytes
+    stated = post_quantum_tables.recorded().of("mldsa", variant, operation).peak_bytes
     assert on_stack(variant, operation, stated) == 0
     assert on_stack(variant, operation, stated * 9 // 10) == -signal.SIGSEGV
 
 
 @each_variant
 def test_the_profile_states_what_was_measured(variant):
-    chip = profiles.find(memory.PROFILES[variant])
+    chip = profiles.find(memory_tables.PROFILES[variant])
     assert chip.mldsa_variant == variant
-    assert chip.path.read_text().endswith(memory.memory_table(memory.recorded(), variant))
+    assert chip.path.read_text().endswith(
+        memory_tables.memory_table(post_quantum_tables.recorded(), variant)
+    )
 
 
 def test_the_smallest_signs_in_10_kib():
-    assert memory.recorded().of("mldsa", "smallest", "sign").peak_bytes <= 10 << 10
+    assert post_quantum_tables.recorded().of("mldsa", "smallest", "sign").peak_bytes <= 10 << 10
 
 
 @each_variant

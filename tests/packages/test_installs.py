@@ -14,14 +14,16 @@ from pathlib import Path
 
 import pytest
 
-from chroots.tree import SOURCE, copy_source
 from fixtures.virsh import run, succeed
+from tools.chroots.tree import SOURCE, copy_source
 
 DATA = {
-    **{name: name for name in ("ansible", "measurements", "profiles", "scenarios", "vm-images")},
+    **{name: name for name in ("ansible", "profiles", "scenarios", "vm-images")},
     **{name: f"swtpm-timing-plugin/{name}" for name in ("extensions", "libvirt")},
 }
 BUILT = ("meson.build", "save-watcher.c", "wrapper.c")
+MAINTAINERS = ("README.md", "capabilities.jsonl", "chip-facts.toml", "variable-properties.csv")
+NOT_INSTALLED = (*BUILT, *(f"measurements/{name}" for name in MAINTAINERS))
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
 MESON = Path(sys.executable).with_name("meson")
 TOOLS = os.environ | {"PATH": f"{MESON.parent}:{os.environ['PATH']}"}
@@ -96,7 +98,7 @@ def test_all_data_arrives_with_its_executable_bits_and_no_bytecode(prefix):
     assert not list(package.rglob("stale.pyc"))
     assert any(files(package / "data/scenarios").values())
     for name, source in DATA.items():
-        data = {k: v for k, v in files(SOURCE / source).items() if str(k) not in BUILT}
+        data = {k: v for k, v in files(SOURCE / source).items() if str(k) not in NOT_INSTALLED}
         assert files(package / "data" / name) == data
 
 

@@ -9,7 +9,7 @@ import pytest
 from fixtures.cli import swtpm_timing
 from fixtures.virsh import run, succeed
 from swtpm_timing import cli
-from swtpm_timing.cli import man_page
+from swtpm_timing.cli import plumbing
 
 COMPLETE = """
 source <(swtpm-timing completion bash)
@@ -39,7 +39,7 @@ def test_the_page_has_the_commands_and_their_options():
 def test_help_stays_text_in_the_page():
     text = ".so /etc/passwd\n'quoted' \\fB \"é\" --flag"
     group = click.Group(help="Do it.", commands={"one": click.Command("one", help=text)})
-    assert text.replace("\n", " ") in " ".join(shown(man_page.render(group, "1")).split())
+    assert text.replace("\n", " ") in " ".join(shown(plumbing.man_page(group, "1")).split())
 
 
 @pytest.mark.parametrize(

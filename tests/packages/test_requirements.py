@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from fixtures.virsh import run, succeed
-from swtpm_timing._support import requirements
+from swtpm_timing._support import system
 
 SOURCE = Path(__file__).parents[2]
 HEAVY = ("ansible", "ansible_runner", "matplotlib", "numpy", "scipy")
@@ -70,21 +70,21 @@ def test_a_missing_module_of_debians_is_named_as_its_package():
 
 def test_timed_vms_need_no_heavy_library():
     assert "calibrate" in succeed(without("--help", modules=HEAVY))
-    names = ("attach", "detach", "doctor", "libvirt", "run", "status", "top")
-    program = f"import sys; from swtpm_timing.cli.commands import {', '.join(names)}"
+    names = ("host", "run", "vms")
+    program = f"import sys; from swtpm_timing.cli import {', '.join(names)}"
     loaded = succeed(run(sys.executable, "-c", f"{program}; print(*sys.modules)")).split()
     assert not set(loaded) & set(HEAVY)
 
 
 def listed(*purposes):
-    return {package.name for package in requirements.packages() if package.purpose in purposes}
+    return {package.name for package in system.packages() if package.purpose in purposes}
 
 
 def test_each_dependency_has_a_debian_package_or_is_fetched():
     project = tomllib.loads((SOURCE / "pyproject.toml").read_text())["project"]
     wanted = {re.match(r"[\w-]+", one)[0] for one in project["dependencies"]}
     owners = metadata.packages_distributions()
-    modules = [package.module for package in requirements.packages() if package.module]
+    modules = [package.module for package in system.packages() if package.module]
     from_debian = {owners[module][0].lower().replace("_", "-") for module in modules}
     fetched = (SOURCE / "swtpm-timing-plugin/environment/fetched.txt").read_text()
     assert wanted == from_debian | set(re.findall(r"^([\w-]+)==", fetched, re.MULTILINE))
@@ -92,7 +92,7 @@ def test_each_dependency_has_a_debian_package_or_is_fetched():
 
 def test_the_debian_build_has_every_module_and_our_version():
     control = (SOURCE / "debian/control").read_text()
-    modules = {package.name for package in requirements.packages() if package.module}
+    modules = {package.name for package in system.packages() if package.module}
     assert modules <= set(re.findall(r"^ ([\w-]+),$", control, re.MULTILINE))
     heading = f"swtpm-timing ({metadata.version('swtpm-timing')})"
     assert (SOURCE / "debian/changelog").read_text().startswith(heading)
@@ -100,6 +100,6 @@ def test_the_debian_build_has_every_module_and_our_version():
 
 def test_the_role_installs_what_a_host_needs():
     defaults = SOURCE / "ansible/roles/swtpm_timing_host/defaults/main.yml"
-    modules = {package.name for package in requirements.packages() if package.module}
+    modules = {package.name for package in system.packages() if package.module}
     installed = yaml.safe_load(defaults.read_text())["swtpm_timing_host_packages"]
-    assert listed("build", *requirements.HOST) - modules <= set(installed)
+    assert listed("build", *system.HOST) - modules <= set(installed)

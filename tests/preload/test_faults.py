@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bench.common import GET_RANDOM, flat_profile
 from fixtures.cli import cli
 from swtpm_timing import profiles, traces
 from swtpm_timing.errors import InputError
@@ -18,6 +17,7 @@ from swtpm_timing.pricing import COMMANDS
 from swtpm_timing.tpm import swtpm
 from swtpm_timing.tpm.tpm12 import Tpm12
 from swtpm_timing.tpm.wire import TpmError, call, frame, u16, u32
+from tools.bench.common import GET_RANDOM, flat_profile
 
 READ_CLOCK = frame(0x8001, 0x181)
 

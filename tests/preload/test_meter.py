@@ -13,7 +13,7 @@ from fixtures.tpms import exercise_tpm2, send_paper_commands, tpm2_tools
 from swtpm_timing import profiles
 from swtpm_timing.options import Options
 from swtpm_timing.tpm import swtpm, tpm2
-from swtpm_timing.tpm import tpm2_templates as templates
+from swtpm_timing.tpm import tpm2 as templates
 from swtpm_timing.tpm.tpm2 import EMPTY, NO_TICKET, NULL_HIERARCHY, Code, Tpm2
 from swtpm_timing.tpm.tpm12 import Session, Tpm12, sized
 from swtpm_timing.tpm.wire import TpmError, frame, u16, u32

@@ -6,17 +6,17 @@ from contextlib import contextmanager
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from bench.common import GET_RANDOM
 from fixtures.cli import cli
 from fixtures.libtpms import libtpms_with
 from swtpm_timing import profiles
 from swtpm_timing._support import paths
 from swtpm_timing.errors import Error
-from swtpm_timing.plugin import preloading
-from swtpm_timing.tpm import swtpm, tpm2_templates
+from swtpm_timing.launch import preloading
+from swtpm_timing.tpm import swtpm, tpm2
 from swtpm_timing.tpm.tpm2 import EMPTY, NO_TICKET, NULL_HIERARCHY, Code, Tpm2, sized
 from swtpm_timing.tpm.tpm12 import Tpm12
 from swtpm_timing.tpm.wire import TpmError, u32
+from tools.bench.common import GET_RANDOM
 
 # Imports all that a libtpms must and calls none of it: the real one, behind it, does the work.
 FRONT = """
@@ -113,13 +113,13 @@ def unseen(tmp_path, monkeypatch):
 def test_a_key_that_was_made_out_of_sight_fails_the_command(unseen, key):
     with unseen("2.0", "TPM2_CreatePrimary") as running:
         with pytest.raises(TpmError) as failure:
-            Tpm2(running.connection).create_primary(tpm2_templates.storage(key))
+            Tpm2(running.connection).create_primary(tpm2.storage(key))
         assert failure.value.rc == 0x101
         assert len(running.connection.transmit(GET_RANDOM)) == 44
 
 
 def test_a_signature_that_was_made_out_of_sight_fails_the_command(unseen):
-    parameters = sized(bytes(32)) + tpm2_templates.signing_scheme("ECDSA") + NO_TICKET
+    parameters = sized(bytes(32)) + tpm2.signing_scheme("ECDSA") + NO_TICKET
     with unseen("2.0", "TPM2_Sign") as running:
         tpm = Tpm2(running.connection)
         key = load_own_key(tpm)
@@ -129,9 +129,9 @@ def test_a_signature_that_was_made_out_of_sight_fails_the_command(unseen):
 
 def load_own_key(tpm):
     key = ec.derive_private_key(7, ec.SECP256R1()).public_key().public_numbers()
-    public = tpm2_templates.ordinary("ECC-NIST_P256")[:-4]
+    public = tpm2.ordinary("ECC-NIST_P256")[:-4]
     public += sized(key.x.to_bytes(32)) + sized(key.y.to_bytes(32))
-    private = tpm2_templates.algorithm("ECC") + EMPTY + EMPTY + sized((7).to_bytes(32))
+    private = tpm2.algorithm("ECC") + EMPTY + EMPTY + sized((7).to_bytes(32))
     parameters = sized(private) + sized(public) + u32(NULL_HIERARCHY)
     return tpm.call(Code.LoadExternal, parameters).number(4)
 

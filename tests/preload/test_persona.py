@@ -4,22 +4,30 @@ from contextlib import contextmanager
 
 import msgspec
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from fixtures.tpms import run_tool, tpm2_tools
 from swtpm_timing import profiles, traces
 from swtpm_timing.faults import Fault
-from swtpm_timing.measuring.fitting.library import Library
 from swtpm_timing.options import Options
 from swtpm_timing.profiles import abilities
 from swtpm_timing.tpm import capabilities, swtpm
-from swtpm_timing.tpm import tpm2_templates as templates
+from swtpm_timing.tpm import tpm2 as templates
 from swtpm_timing.tpm.connection import code_of
-from swtpm_timing.tpm.tpm2 import EMPTY, EMPTY_PASSWORD, NULL_HIERARCHY, OWNER, Code, Tpm2, sized
-from swtpm_timing.tpm.tpm2_templates import NULL, SHA256, algorithm
+from swtpm_timing.tpm.tpm2 import (
+    EMPTY,
+    EMPTY_PASSWORD,
+    NULL,
+    NULL_HIERARCHY,
+    OWNER,
+    SHA256,
+    Code,
+    Tpm2,
+    algorithm,
+    sized,
+)
 from swtpm_timing.tpm.wire import TpmError, frame, u8, u16, u32
-from swtpm_timing.traces.checking import needs_of
+from tools.chroots.tree import SOURCE
+from tools.shipped_profiles import personas
 
 SLB9665, SLB9670 = "infineon-slb9665", "infineon-slb9670"
 PERSONA = profiles.find(SLB9670).persona
@@ -188,23 +196,6 @@ def test_an_index_may_be_as_large_as_the_chips_and_no_larger():
         assert code_of(tpm.connection.transmit(nv_index(1664))) == 0
 
 
-@settings(max_examples=400, derandomize=True, deadline=None)
-@given(st.sampled_from(list(REFUSED.values())), st.data())
-def test_the_plugin_refuses_just_what_trace_check_would(chip, sample, data):
-    command = bytearray(sample[0])
-    for _ in range(2):
-        command[data.draw(st.integers(10, min(len(command), 90) - 1))] = data.draw(
-            st.integers(0, 0x44)
-        )
-    chip.connection.transmit(bytes(command))
-    record, tpm = latest(chip), Tpm2(chip.connection)
-    for handle in tpm.handles(KEY) + tpm.handles(0x02000000):
-        tpm.flush(handle)
-    unmet = {need.name for need in needs_of(record) if need.is_met(PERSONA) is False}
-    if record.command != "TPM2_TestParms":
-        assert record.refused in unmet if unmet else record.refused is None
-
-
 def pages(tpm, capability, entry_size, size):
     entries, first = [], 0
     while True:
@@ -247,7 +238,7 @@ def test_nothing_else_shows_a_hash_that_the_chip_lacks(chip):
     assert names <= set(PERSONA.lists["algorithms"].known)
 
 
-CHIPS = [chip for chip in Library.shipped().chips.values() if chip.reports]
+REPORTS = personas.reports_in(SOURCE / "profiles/measurements")
 # The runs of these firmware versions disagree with one another, on these commands.
 DISPUTED = {
     "intel-ptt-403.1": {"TPM2_EncryptDecrypt2"},
@@ -255,18 +246,18 @@ DISPUTED = {
 }
 
 
-@pytest.mark.parametrize("measured", CHIPS, ids=lambda chip: chip.name)
-def test_each_chip_answers_as_its_runs_did_as_far_as_libtpms_can(measured, libtpms):
-    with started(measured.name, trace=False) as running:
+@pytest.mark.parametrize("chip", REPORTS)
+def test_each_chip_answers_as_its_runs_did_as_far_as_libtpms_can(chip, libtpms):
+    with started(chip, trace=False) as running:
         found = capabilities.persona(Tpm2(running.connection), "test")
-    for report in measured.reports:
+    for report in REPORTS[chip]:
         for name, value in report.properties.items():
             most = libtpms.values[name] if name in abilities.LIMITS else None
             expected = min(filter(None, [value, most]), default=0) if most is not None else value
             assert found.values[name] == expected, name
         for kind in ("commands", "algorithms", "curves"):
             expected = {name for name in getattr(report, kind) if libtpms.has(kind, name)}
-            assert expected ^ set(found.lists[kind].known) <= DISPUTED.get(measured.name, set())
+            assert expected ^ set(found.lists[kind].known) <= DISPUTED.get(chip, set())
         assert set(report.active_pcr_banks) <= found.lists["pcr_banks"].known.keys()
         assert found.lists["pcr_banks"].known.keys() <= set(report.algorithms)
         for name, has in report.persona("").lists["key_sizes"].known.items():

@@ -6,8 +6,7 @@ import pytest
 from swtpm_timing import profiles
 from swtpm_timing.options import Options
 from swtpm_timing.tpm import swtpm
-from swtpm_timing.tpm.tpm2 import Tpm2, sized
-from swtpm_timing.tpm.tpm2_templates import storage
+from swtpm_timing.tpm.tpm2 import Tpm2, sized, storage
 
 OF_THE_CLOCK = ("time", "idle_ms", "delivered_ms")
 

@@ -9,15 +9,16 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from bench.common import GET_RANDOM, flat_profile
 from swtpm_timing import profiles, traces
 from swtpm_timing.errors import Error
 from swtpm_timing.faults import Fault
+from swtpm_timing.launch import compiler, preloading
+from swtpm_timing.launch.settings import Settings
 from swtpm_timing.options import Options
-from swtpm_timing.plugin import compiler, counters, preloading
-from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.tpm import swtpm
 from swtpm_timing.tpm.wire import call, u16, u32
+from swtpm_timing.virt.status import read_counters
+from tools.bench.common import GET_RANDOM, flat_profile
 
 ACCOUNT = Options(mode="account")
 
@@ -54,7 +55,7 @@ def test_new_settings_count_from_the_next_command(live, tmp_path):
         for _ in range(2):
             tpm.connection.transmit(GET_RANDOM)
         before, first, second = tpm.records()[1:]
-        status = counters.read(tmp_path / "status")
+        status = read_counters(tmp_path / "status")
         assert (status.pid, status.commands, status.charged_ms) == (tpm.process.pid, 4, 16)
     assert [r.charged_ms for r in (before, first, second)] == [1, 7, 7]
     assert first.changed["digest"] == status.digest == profiles.digest(flat_profile(7))
@@ -82,14 +83,17 @@ def test_no_damage_to_the_settings_takes_the_tpm_down(live):
 def test_a_trace_ends_at_its_limit_and_the_ring_goes_on(live, tmp_path):
     with live() as tpm:
         replace_settings(
-            tpm, compiler.compile_settings(flat_profile(1), Settings(options=ACCOUNT, trace_mib=1))
+            tpm,
+            compiler.compile_settings(
+                flat_profile(1), Settings(options=Options(mode="account", trace_mib=1))
+            ),
         )
         for _ in range(6000):
             tpm.connection.transmit(GET_RANDOM)
         assert 0.9 < tpm.trace.path.stat().st_size / 2**20 <= 1
         with pytest.warns(traces.TruncatedTraceWarning, match="reached its limit"):
             kept = len(tpm.records())
-    assert kept + counters.read(tmp_path / "status").lost == 6002
+    assert kept + read_counters(tmp_path / "status").lost == 6002
     assert [r.seq for r in traces.recent(tmp_path / "recent")] == list(range(6002 - 255, 6003))
 
 
@@ -102,14 +106,30 @@ def test_a_trace_that_cannot_grow_ends_without_a_gap(live, tmp_path):
                 resource.prlimit(tpm.process.pid, resource.RLIMIT_FSIZE, (-1, -1))
         with pytest.warns(traces.TruncatedTraceWarning, match="is cut off"):
             kept = len(tpm.records())
+        tpm.stop()
+        assert tpm.trace.is_whole() is False
     assert 10 < kept < 100
-    assert kept + counters.read(tmp_path / "status").lost == 202
+    assert kept + read_counters(tmp_path / "status").lost == 202
+
+
+def test_a_trace_whose_write_failed_at_the_end_of_a_line_is_not_whole(live):
+    with live() as tpm:
+        assert tpm.trace.is_whole()
+        limit = tpm.trace.path.stat().st_size
+        resource.prlimit(tpm.process.pid, resource.RLIMIT_FSIZE, (limit, -1))
+        tpm.connection.transmit(GET_RANDOM)
+        resource.prlimit(tpm.process.pid, resource.RLIMIT_FSIZE, (-1, -1))
+        assert tpm.trace.is_whole() is False
+        tpm.stop()
+        assert tpm.trace.is_whole() is False
 
 
 def test_the_bus_takes_its_share_of_the_wait_but_not_of_the_charge(live):
     with live() as tpm:
         # More than users may ask for, so that a wait in full would be a time-out.
-        compiled = compiler.compile_settings(flat_profile(600_100), Settings(bus_ms=600))
+        compiled = compiler.compile_settings(
+            flat_profile(600_100), Settings(options=Options(bus_ms=600))
+        )
         replace_settings(tpm, compiled.replace(" 600000000 ", " 600000000000 "))
         tpm.connection.socket.settimeout(30)
         tpm.connection.transmit(GET_RANDOM)

@@ -15,7 +15,6 @@ from pathlib import Path
 
 import pytest
 
-from bench.common import GET_RANDOM, flat_profile
 from fixtures.cli import COMMAND
 from fixtures.virsh import eventually
 from swtpm_timing import profiles, traces
@@ -25,6 +24,7 @@ from swtpm_timing.tpm import swtpm
 from swtpm_timing.tpm.connection import SocketConnection
 from swtpm_timing.tpm.tpm12 import Tpm12
 from swtpm_timing.tpm.wire import frame, u16, u32
+from tools.bench.common import GET_RANDOM, flat_profile
 
 PATIENCE_S = 30
 PPOLL = "271 "  # on x86-64

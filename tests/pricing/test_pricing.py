@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from swtpm_timing import profiles
+from swtpm_timing.launch import compiler
 from swtpm_timing.options import Options
-from swtpm_timing.plugin import compiler
 from swtpm_timing.pricing import OPS, Work, spelling_of
 from swtpm_timing.profiles import Cost, Profile, gaps
 

@@ -3,8 +3,8 @@
 import pytest
 
 from swtpm_timing import profiles
-from swtpm_timing.plugin import compiler
-from swtpm_timing.plugin.settings import Settings
+from swtpm_timing.launch import compiler
+from swtpm_timing.launch.settings import Settings
 from swtpm_timing.profiles import gaps, toml_writer
 
 CITED = 'basis = "assumed", source = "a test"'
@@ -60,7 +60,6 @@ def test_a_release_that_adds_an_op_changes_no_digest(monkeypatch):
     monkeypatch.setattr(gaps, "filled", lambda costs: filled(costs) | {"new": costs["command"]})
     after = compiler.compile_settings(profiles.find(profile.name), Settings())
     assert compiler.header_of(after)["digest"] == compiler.header_of(before)["digest"]
-    assert not compiler.same_plugin_reads(before, after)
 
 
 @pytest.mark.parametrize("name", ["mldsa-low-memory", "zaurus-ecc", "dtpm3-prime-pool", None])

@@ -11,8 +11,8 @@ from fixtures.cli import cli
 from fixtures.tpms import PAPER_PRO
 from swtpm_timing import profiles
 from swtpm_timing.errors import InputError
+from swtpm_timing.launch import compiler
 from swtpm_timing.options import Options
-from swtpm_timing.plugin import compiler
 from swtpm_timing.profiles import store
 
 HEAD = 'format = 1\nextends = "infineon-1.2"\n'

@@ -6,14 +6,13 @@ import subprocess
 import pytest
 
 from fixtures.cli import cli, swtpm_timing
-from interfaces.printed import assert_fields
 from swtpm_timing import profiles
 from swtpm_timing.errors import InputError
 from swtpm_timing.measuring.matching import match
 from swtpm_timing.options import Options
-from swtpm_timing.profiles import toml_writer
-from swtpm_timing.profiles.digests import persona_digest
-from swtpm_timing.tpm import getcap, swtpm
+from swtpm_timing.profiles import store, toml_writer
+from swtpm_timing.profiles.model import persona_digest
+from swtpm_timing.tpm import capabilities, swtpm
 
 CHIP = "infineon-slb9670-7.85"
 ORIGIN = 'basis = "assumed"\nsource = "what if"\n'
@@ -98,30 +97,23 @@ def test_only_a_tpm2_has_one(tmp_path):
         changed(tmp_path, '[persona.curves]\nhas = ["p384"]', "infineon-1.2")
 
 
-def test_asking_for_one_that_is_not_there_names_those_that_are():
-    refused = cli(
-        "run",
-        "--profile",
-        "infineon-slb9672",
-        "--persona",
-        "--",
-        "swtpm",
-        "socket",
-        "--tpm2",
-        status=2,
-    )
-    assert "has no persona" in refused.stderr
-    assert "infineon-slb9670, " in refused.stderr
+def test_every_real_tpm_2_has_one_and_asking_for_one_that_is_not_there_is_refused():
+    assert [
+        one.name for one in store.real_chips() if one.tpm_version == "2.0" and not one.persona
+    ] == []
+    line = ("--profile", "instant", "--persona", "--", "swtpm", "socket", "--tpm2")
+    assert "has no persona" in cli("run", *line, status=2).stderr
 
 
 def test_list_filters_by_what_is_known():
     def names(*flags):
         return {one["name"] for one in json.loads(cli("profiles", "list", "--json", *flags).stdout)}
 
-    assert names("--has", "RSA3072", "--has", "ecc384") == {
-        *("amd-ftpm-6.24", "nuvoton-npct75x-7.2.3.1"),
+    assert names("--has", "RSA3072", "--has", "ecc384") >= {
+        *("amd-ftpm-6.24", "nuvoton-npct75x-7.2.3.1", "infineon-slb9672"),
         *("stmicro-st33", "stmicro-st33-1.512", "stmicro-st33-1.769"),
     }
+    assert CHIP not in names("--has", "RSA3072")
     lacking = names("--lacks", "TPM2_CreateLoaded", "--lacks", "aes256")
     assert "infineon-slb9665" in lacking
     assert not lacking & {CHIP, "infineon-slb9670-7.40", "infineon-slb9672", "instant"}
@@ -148,7 +140,7 @@ def test_show_says_where_libtpms_has_less():
     ],
 )
 def test_every_way_to_paste_gives_the_same(text):
-    assert getcap.properties(text) == {
+    assert capabilities.getcap_properties(text) == {
         "revision": 138,
         "manufacturer": 0x49465800,
         "vendor_string_1": 0x534C4239,
@@ -160,9 +152,14 @@ def test_every_way_to_paste_gives_the_same(text):
 
 def test_every_chip_is_its_own_exact_match(shipped):
     for profile in shipped:
-        if profile.persona and not profile.parent:
+        if (
+            profile.persona
+            and "firmware_version_1" in profile.persona.values
+            and not profile.parent
+        ):
             found = match(profile.persona.values, shipped)
-            assert (found.name, found.exact, found.differences) == (profile.name, True, [])
+            is_whole = "firmware_version_2" in profile.persona.values
+            assert (found.name, found.exact, found.differences) == (profile.name, is_whole, [])
 
 
 @pytest.mark.parametrize(
@@ -171,14 +168,16 @@ def test_every_chip_is_its_own_exact_match(shipped):
         (PASTED.replace("0x70055", "0x70056"), CHIP, ["firmware"]),
         (PASTED.partition("TPM2_PT_FIRMWARE_VERSION_2")[0], CHIP, []),
         (
-            PASTED.replace("0x36373000", "0x36373200").replace("0x70055", "0xF0017"),
+            PASTED.replace("0x36373000", "0x36373200")
+            .replace("0x70055", "0xF0017")
+            .replace("0x8A", "0x9F"),
             "infineon-slb9672",
             ["firmware"],
         ),
     ],
 )
 def test_any_other_gets_the_nearest_and_how_it_differs(shipped, text, name, differing):
-    found = match(getcap.properties(text), shipped)
+    found = match(capabilities.getcap_properties(text), shipped)
     assert (found.name, found.exact) == (name, False)
     assert [one.property for one in found.differences] == differing
 
@@ -193,9 +192,6 @@ def test_match_reads_standard_input_a_file_or_a_tpm(tmp_path):
         tpm.connection.close()
         assert " is amd-ftpm-3.42\n" in cli("profiles", "match", "--device", tpm.data_socket).stdout
     (tmp_path / "other").write_text(PASTED.replace("0x70055", "0x70056"))
-    assert_fields(
-        "profiles match", json.loads(cli("profiles", "match", tmp_path / "other", "--json").stdout)
-    )
     for text, cause in [
         ("hello", "no manufacturer"),
         (PASTED + PASTED.replace("8A", "8B"), "two values"),

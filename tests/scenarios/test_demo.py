@@ -15,7 +15,7 @@ from interfaces.printed import assert_fields
 from swtpm_timing.guests import cache
 from swtpm_timing.options import Options
 from swtpm_timing.scenarios import runner
-from swtpm_timing.virt.domain.compiling import BUS_MS
+from swtpm_timing.virt.metadata import BUS_MS
 
 pytestmark = pytest.mark.vm
 
@@ -87,9 +87,11 @@ def test_the_demo_sets_the_chip_beside_stock():
 
 
 def test_the_json_of_the_demo_and_of_a_scenario(run_scenario, monkeypatch):
-    result = run_scenario("sealed-storage", "infineon-slb9670", options=Options(mode="account"))
+    options = Options(mode="account", persona=False)  # A persona would need a boot of its own.
+    result = run_scenario("sealed-storage", "infineon-slb9670", options=options)
     monkeypatch.setattr(runner, "execute", lambda *_, **__: result)
-    assert_fields("demo", json.loads(cli("demo", "--json", in_process=True).stdout))
+    both = json.loads(cli("demo", "--json", in_process=True).stdout)
+    assert both["stock"]["tpm"]["count"] == both["timed"]["tpm"]["count"] == result.tpm.count
     printed = cli("scenario", "run", "sealed-storage", "--json", in_process=True)
     assert_fields("scenario run", json.loads(printed.stdout))
 

@@ -1,7 +1,7 @@
 import pytest
 
 from swtpm_timing.errors import Error
-from swtpm_timing.guests.virsh import virsh
+from swtpm_timing.guests.guest import virsh
 from swtpm_timing.scenarios import definition, runner
 
 pytestmark = pytest.mark.vm

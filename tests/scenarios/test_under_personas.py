@@ -27,7 +27,7 @@ REFUSED = {("pcr-race", "infineon-slb9665"): r"Esys_CreateLoaded\(0xB0143\)"}
 def test_it_works_or_fails_where_the_chip_would(run_scenario, name, chip):
     def run():
         options = Options(mode="account")
-        return run_scenario(name, chip, "2.0", SCENARIOS[name], options, persona=True)
+        return run_scenario(name, chip, "2.0", SCENARIOS[name], options)
 
     if (name, chip) in REFUSED:
         with pytest.raises(Error, match=REFUSED[name, chip]):

@@ -12,7 +12,7 @@ from fixtures.cli import cli
 from fixtures.virsh import eventually, succeed, virsh
 from swtpm_timing import profiles, traces
 from swtpm_timing.options import Options
-from swtpm_timing.tpm import swtpm, tpm2_templates
+from swtpm_timing.tpm import swtpm, tpm2
 from swtpm_timing.tpm.tpm2 import Tpm2
 from swtpm_timing.tpm.wire import TpmError
 
@@ -34,8 +34,8 @@ def test_swtpms_profile_decides_what_works_and_ours_what_it_costs():
     ) as on:
         tpm = Tpm2(on.connection)
         with pytest.raises(TpmError):
-            tpm.create_primary(tpm2_templates.storage("RSA-1024"))
-        tpm.create_primary(tpm2_templates.storage("RSA-2048"))
+            tpm.create_primary(tpm2.storage("RSA-1024"))
+        tpm.create_primary(tpm2.storage("RSA-2048"))
         refused, made = on.records()[-2:]
         info = ["swtpm_ioctl", "--unix", on.control_socket, "--info", ACTIVE_PROFILE]
         assert json.loads(subprocess.check_output(info))["ActiveProfile"]["Name"] == "custom"

@@ -139,7 +139,7 @@ def test_only_packages_and_the_playbook_s_folder_decide_the_image(load, tmp_path
         (tmp_path / "app.sh").write_text(script)
         (tmp_path / "guest/app.conf").write_text(setting)
         keys = 'files = "app.sh"\npackages = ["jq"]\nplaybook = "guest/playbook.yml"'
-        return next(iter(load(TOP + APP + keys).plans.values())).scenario.layer()
+        return next(iter(load(TOP + APP + keys).plans.values())).scenario.layer
 
     first = layer("true", "a")
     assert (first.packages, first.playbook) == (["jq"], tmp_path / "guest/playbook.yml")

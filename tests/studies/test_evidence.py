@@ -45,7 +45,7 @@ def test_a_phase_that_one_repeat_lacks_fails_unless_the_study_allows_it(results_
     ("change", "cause"),
     [
         ({"phase": "renamed"}, "NEW lacks the phase 'use'"),
-        ({"settings": "repeats = 1"}, "only OLD has the repeat with the seed 1"),
+        ({"settings": "repeats = 1"}, "only OLD has repeat 2"),
         ({"settings": f'profiles = ["{CHIP}", "intel-ptt"]'}, "only NEW has results"),
     ],
 )
@@ -166,6 +166,7 @@ def test_control_characters_stay_inside_their_cell_and_out_of_the_terminal(tmp_p
         ("study", "report", trace, "--format", "markdown"),
         ("study", "compare", trace, trace, "--junit", tmp_path / "junit.xml"),
     ):
-        printed = subprocess.check_output(swtpm_timing(*arguments))
+        printed = subprocess.run(swtpm_timing(*arguments), capture_output=True, check=False).stdout
+        assert printed
         assert not set(printed) & set(b"\r\x1b"), arguments
     ElementTree.parse(tmp_path / "junit.xml")

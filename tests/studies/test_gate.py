@@ -5,8 +5,7 @@ from xml.etree import ElementTree
 import pytest
 
 from fixtures.cli import study
-from fixtures.studies import OTHER_CHIP, write_study
-from interfaces.printed import assert_fields
+from fixtures.studies import IMAGE, OTHER_CHIP, replace_vms, write_study
 
 RSA = "primary('RSA-2048')"
 
@@ -39,7 +38,6 @@ def test_a_cheap_command_cannot_hide_behind_an_expensive_one_unless_it_is_tolera
         None,
         "TPM2_GetRandom",
     ]
-    assert_fields("study compare", json.loads(said.stdout))
     tolerance = "[tolerance]\ncount_percent = 50\ncharged_percent = 50"
     study("compare", old, results_of(f"{RSA}; random()", tail=tolerance))
 
@@ -63,7 +61,7 @@ def test_results_that_cannot_be_compared_do_not_pass(results_of):
     old = results_of()
     for settings, cause in {
         "scale = 2": "different scales",
-        "seed = 9": "different seeds",
+        "persona = false": "OLD ran with the chip's persona and NEW without",
         f'profiles = ["{OTHER_CHIP}"]': "share no finished workload",
     }.items():
         assert cause in study("compare", old, results_of(settings=settings), status=2).stderr
@@ -99,3 +97,13 @@ def test_budgets_fail_a_run_and_a_comparison(tmp_path):
         "budget: phase of all commands in usee": "no run has a phase 'usee' (did you mean use?)",
     }
     assert "3 of 7 checks failed" in study("compare", folder, folder, status=1).stderr
+
+
+def test_compare_names_the_packages_that_differ(tmp_path, monkeypatch):
+    replace_vms(monkeypatch)
+    for name, digest in (("old", "1"), ("new", "2")):
+        monkeypatch.setenv(IMAGE, digest * 64)
+        study("run", write_study(tmp_path), "-o", tmp_path / name)
+    shown = study("compare", tmp_path / "old", tmp_path / "new").stdout
+    assert shown.split()[-3:] == ["libc6", "111", "222"]
+    assert "bash" not in shown

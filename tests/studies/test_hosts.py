@@ -3,7 +3,7 @@ import sys
 from pathlib import Path
 
 from fixtures.cli import study
-from fixtures.studies import PROGRAM, write_study
+from fixtures.studies import IMAGE, PROGRAM, write_study
 from swtpm_timing.studies import store
 
 
@@ -46,6 +46,16 @@ def test_a_lost_host_s_cell_runs_elsewhere_and_the_results_are_as_from_one(tmp_p
     used = {line for log in tmp_path.glob("*.log") for line in log.read_text().splitlines()}
     assert len(used) == 2
     assert not any(Path(folder).exists() for folder in used)
+
+
+def test_a_host_s_cells_are_reused_only_while_its_software_is_unchanged(tmp_path, without_vms):
+    path = write_study(tmp_path, settings="repeats = 1")
+    for first, count in (("", 2), ("", 0), (f"export {IMAGE}=6; [ $2 = fingerprints ] || exit", 0)):
+        hosts = inventory(tmp_path, far=first)
+        said = study("run", path, "--inventory", hosts, status=1 if first else 0).stderr
+        assert said.count(": done") == count
+    assert "every host is lost; run this again for the 2 cells left" in said
+    assert len(store.load(tmp_path / "study.results").finished) == 2
 
 
 def test_a_study_whose_hosts_are_all_lost_says_why(tmp_path):

@@ -19,9 +19,9 @@ def test_a_host_gets_the_files_and_returns_the_cells_over_ssh(ansible_host, tmp_
     for cell in cells:
         command = [sys.executable, "-P", PROGRAM, "study", "cell", path, cell, tmp_path]
         subprocess.run(command, check=True)
-        guest.write(f"/root/{cell}.zip", (tmp_path / "cell.zip").read_bytes())
+        guest.write(f"/root/{cell}.zip", (tmp_path / "answer").read_bytes())
     program = "/usr/local/bin/swtpm-timing"
-    guest.write(program, b'#!/bin/sh\ncp "$3" /root/study.toml && cp /root/$4.zip $5/cell.zip\n')
+    guest.write(program, b'#!/bin/sh\ncp "$3" /root/study.toml && cp /root/$4.zip $5/answer\n')
     guest.run(f"chmod +x {program}")
     (tmp_path / "hosts.json").write_text(json.dumps({"all": {"hosts": {"rack": host}}}))
     study("run", path, "--inventory", tmp_path / "hosts.json", "-o", tmp_path / "results")

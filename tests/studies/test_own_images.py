@@ -64,7 +64,7 @@ def test_the_disk_and_the_keys_choose_how_it_starts(image, keys, firmware, login
         ("bios.raw", 'user = "ada"', "ssh_key: missing"),
         ("bios.raw", 'user = "-oX"\nssh_key = "key"', "not the name of an account"),
         ("bios.raw", 'login = "none"', "boot.console: missing"),
-        ("bios.raw", 'login = "none"\nprepare = "true"', "needs a way in"),
+        ("bios.raw", 'login = "none"\nprepare = "true"', "requires a login"),
     ],
 )
 def test_a_mistake_is_found_without_a_boot(image, keys, message):

@@ -15,12 +15,12 @@ from fixtures.cli import study
 from fixtures.studies import CHIP, OTHER_CHIP
 from swtpm_timing import profiles, traces
 from swtpm_timing.options import Options
-from swtpm_timing.studies import store
-from swtpm_timing.studies.reports import ranking, tally, text
-from swtpm_timing.studies.reports.series import Estimate
-from swtpm_timing.studies.reports.timeline import Timeline
+from swtpm_timing.studies import reports, store
+from swtpm_timing.studies.reports import text
+from swtpm_timing.studies.reports.series import Estimate, Timeline
 from swtpm_timing.tpm import swtpm
 from swtpm_timing.tpm.tpm12 import Tpm12
+from swtpm_timing.traces import repricing
 
 MARKUP = '=1+1<img src=x onerror="alert(1)">$^$|*a*--></svg>'
 
@@ -85,7 +85,11 @@ def test_one_run_ranks_every_chip_as_repricing_its_trace_would(results_of, monke
     monkeypatch.undo()
     ranks = report_of(folder)["workloads"][0]["ranking"]
     left_out = set(profiles.names()) - {one["profile"] for one in ranks}
-    assert all(profiles.find(name).tpm_version == "1.2" for name in left_out - {"instant"})
+    assert left_out == {
+        one.name
+        for one in map(profiles.find, profiles.names())
+        if one.tpm_version == "1.2" or one.is_alias or one.what_if or not one.has_times
+    }
     assert [one["mean_ms"] for one in ranks] == sorted(one["mean_ms"] for one in ranks)
     records = list(traces.read(store.load(folder).finished[1].traces["guest"]))[-7:]
     for one in ranks[::10]:
@@ -95,7 +99,7 @@ def test_one_run_ranks_every_chip_as_repricing_its_trace_would(results_of, monke
 
 def test_findings_name_a_repeated_primary_an_rsa_key_and_a_time_out(results_of):
     found = findings_of(results_of("primary('RSA-2048'); primary('RSA-2048')", "repeats = 1"))
-    assert "same rsa2048 primary key 2 times" in found["repeated-primary", "TPM2_CreatePrimary"]
+    assert "rsa2048 storage key (no. 2) again" in found["repeated-primary", "TPM2_CreatePrimary"]
     assert f"on {CHIP}" in found["rsa-key", "TPM2_CreatePrimary"]
     assert "gives up on TPM2_CreatePrimary after" in found["time-out", "TPM2_CreatePrimary"]
     assert len(found) == 3
@@ -183,21 +187,26 @@ def test_a_long_trace_of_many_sizes_gives_a_small_tally_and_timeline(results_of,
 
     (run,) = store.load(path).finished
     timeline = Timeline(run.result.phases)
-    works = tally.read(run, timeline).works
+    works = reports.patterns_of(run, timeline).tally.works()
     assert len(works) < 100
     assert sum(count for _, count in works) == len(records)
     assert sum(map(len, timeline.lanes.values())) <= 1001
     chip = profiles.find(CHIP)
     exact = traces.summarize(traces.reprice(records, chip, Options(variance="mean"))).charged_ms
-    assert ranking.Chip(chip, 1).mean_ms(works) == pytest.approx(exact, rel=1e-3)
+    assert repricing.PricedChip(chip, 1).mean_ms(works) == pytest.approx(exact, rel=1e-3)
     assert "20,000" in study("report", path).stdout
 
 
 def test_time_for_what_a_chip_lacks_is_a_warning_and_a_persona_fails_the_cell(results_of):
     more = 'primary("ECC-NIST_P384")'
-    found = findings_of(results_of(more))
+    found = findings_of(results_of(more, settings="persona = false"))
     assert f"on {CHIP} is charged for TPM2_CreatePrimary" in found["lacking", "TPM2_CreatePrimary"]
     assert found["refused", "TPM2_CreatePrimary"].startswith(CHIP)
-    results = store.load(results_of(more, settings="persona = true"))
+    results = store.load(results_of(more))
     assert [run.cell.profile for run in results.finished] == [None, None]
     assert not {kind for kind, *_ in findings_of(results_of())} & {"lacking", "refused"}
+
+
+def test_one_run_gives_no_overhead(results_of):
+    _, timed = report_of(results_of("primary('RSA-2048')", "repeats = 1"))["workloads"][0]["series"]
+    assert timed["overhead_ms"] is None

@@ -56,7 +56,7 @@ def test_the_manual_leads_from_a_script_to_a_report_and_a_failed_gate(tmp_path, 
             subprocess.run(line, shell=True, check=True)
 
     first, *_, compared = said
-    assert "derives the same rsa2048 primary key 3 times" in first.stdout
+    assert "storage key (no. 1) again, 2 times in all" in " ".join(first.stdout.split())
     assert "<svg" in Path("study.results/report.html").read_text()
     assert "TPM2_CreatePrimary: 3 -> 4 calls" in compared.stderr
     primaries = {
@@ -122,7 +122,7 @@ def bootable_qcow2(folder):
 
 def test_a_user_s_image_boots_itself_is_prepared_and_stays_unchanged(lab, tmp_path, monkeypatch):
     base = images.Image(bootable_qcow2(tmp_path))
-    monkeypatch.setenv(accelerator.VARIABLE, accelerator.choose(base.folder / "vmlinuz", print))
+    monkeypatch.setenv(accelerator.VARIABLE, accelerator.choose(print))
     # The image differs every time, so keep its copies out of the real cache.
     monkeypatch.setattr(images, "build", lambda **_: base)
     monkeypatch.setenv("SWTPM_TIMING_CACHE", str(tmp_path / "cache"))

@@ -28,6 +28,7 @@ def record(name, owned):
             tpm.create_wrap_key(Usage.BIND, 512)
         with pytest.raises(TpmError):
             tpm.sign(tpm.srk, bytes(20))
+        running.stop()
         return running.trace.path.read_text()
 
 
@@ -79,9 +80,9 @@ def test_repricing_gives_what_the_other_chip_is_charged(path, tmp_path, owned, n
 
 def test_all_chips_of_the_traces_version_are_ranked(path):
     ranking = json.loads(cli("trace", "reprice", path, "--all", "--json").stdout)
-    assert [row["charged_ms"] for row in ranking] == sorted(row["charged_ms"] for row in ranking)
+    assert [row["expected_ms"] for row in ranking] == sorted(row["expected_ms"] for row in ranking)
     assert {profiles.find(row["profile"]).tpm_version for row in ranking} == {"1.2"}
-    assert len(ranking) >= 8
+    assert len(ranking) == 4  # without the what-if profiles
 
 
 def test_csv_has_a_row_for_each_command_and_no_formula(path, text):
@@ -121,7 +122,7 @@ def test_a_trace_reads_the_same_however_it_is_saved(path, text):
 def test_a_cut_off_line_is_left_out_with_a_warning(path, text, verb):
     path.write_text(text[:-40])
     assert cli("trace", *verb, path).stderr.count("is cut off") == 1
-    assert summary_of(path)["count"] == text.count("\n") - 2
+    assert summary_of(path)["count"] == text.count('"seq"') - 1
 
 
 @pytest.mark.parametrize(

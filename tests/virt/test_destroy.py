@@ -1,6 +1,6 @@
 import pytest
 
-from bench import destroy
+from tools.bench import destroy
 
 
 @pytest.mark.vm

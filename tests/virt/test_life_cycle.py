@@ -9,15 +9,16 @@ import uuid
 
 import pytest
 
-from bench import bare_guest
 from fixtures.cli import cli, swtpm_timing
+from fixtures.lab import restart_libvirtd
 from fixtures.virsh import eventually, run, succeed, timing, virsh
 from swtpm_timing import traces
 from swtpm_timing.errors import Error
-from swtpm_timing.plugin import counters
-from swtpm_timing.virt.domain import digest_note
+from swtpm_timing.guests import domain, images
+from swtpm_timing.virt import metadata, status
 from swtpm_timing.virt.lab import temporary_lab
 from swtpm_timing.virt.layout import VmFiles
+from tools.bench import bare_guest
 
 pytestmark = pytest.mark.vm
 
@@ -60,7 +61,7 @@ def labs():
 @pytest.fixture(scope="module", params=["tpm-tis", "tpm-crb"])
 def guest(request, labs):
     """The one with CRB has its TPM's state encrypted."""
-    element = timing(f'profile="{PROFILE}" seed="5" trace="yes"')
+    element = timing(f'profile="{PROFILE}" seed="5" trace="yes" persona="no"')
     key = STATE_KEY if request.param == "tpm-crb" else None
     with bare_guest.running(labs[0], request.param, element, key) as started:
         started.run(f"(export TPM2TOOLS_TCTI=device:/dev/tpmrm0; {SEAL})")
@@ -87,7 +88,7 @@ def files(guest):
 
 
 def counters_of(guest):
-    return counters.read(files(guest).status)
+    return status.read_counters(files(guest).status)
 
 
 def attach(guest, *flags, profile=PROFILE):
@@ -145,7 +146,8 @@ def snapshot_and_revert(guest, labs):
 def migrate(guest, labs):
     destination = labs[guest.lab is labs[0]]
     addresses = ("--migrateuri", "tcp://127.0.0.1", "--listen-address", "127.0.0.1")
-    eventually(lambda: digest_note.NAMESPACE in guest.virsh("dumpxml"))
+    eventually(lambda: metadata.NOTE_NAMESPACE in guest.virsh("dumpxml"))
+    destination.share(guest.folder, images.build().folder, domain.IMAGE)
     guest.virsh("migrate", destination.uri, "--live", "--unsafe", *addresses)
     guest.lab = destination
 
@@ -181,12 +183,12 @@ def test_a_new_swtpm_starts_the_sequence_and_the_counters_again(guest, labs):
 def test_a_restart_of_libvirtd_restarts_nothing(guest):
     stall(guest, STALL_MS)
     pid = counters_of(guest).pid
-    guest.lab.restart_libvirtd()
+    restart_libvirtd(guest.lab)
     assert_intact(guest)
 
     begin_long_command(guest)
     before = counters_of(guest)
-    guest.lab.restart_libvirtd()
+    restart_libvirtd(guest.lab)
     assert counters_of(guest) == before
     # The save watcher still hears of a job.
     guest.virsh("snapshot-create-as", "after")
@@ -223,7 +225,7 @@ def test_a_destination_without_the_same_figures_refuses(guest, labs):
         migrate(guest, labs)
 
     # From here on, the digest is the one that a plain start notes.
-    guest.virsh("metadata", digest_note.NAMESPACE, "--live", "--remove")
+    guest.virsh("metadata", metadata.NOTE_NAMESPACE, "--live", "--remove")
     managedsave(guest, labs)
     theirs.write_text(ours.read_text().replace("sign 1", "sign 2"))
     with pytest.raises(Error, match="the destination has other figures for the profile own"):

@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 from fixtures.cli import cli, swtpm_timing
+from fixtures.lab import restart_libvirtd
 from fixtures.virsh import eventually, run, succeed, timing, virsh
 from interfaces.printed import assert_fields
 from swtpm_timing import traces
@@ -28,7 +29,7 @@ def commands_of(lab, vm):
 
 
 def test_attach_live_changes_the_next_command_and_top_shows_it(lab, define):
-    vm = define(timing('profile="instant" trace="yes" seed="3"'), tpm="2.0")
+    vm = define(timing('profile="instant" trace="yes" seed="3" persona="no"'), tpm="2.0")
     succeed(virsh(lab, "start", vm, "--paused"))
     fault = "TPM2_SelfTest,stall_ms=20,nth=1"
     attach = ["attach", "-c", lab.uri, vm, "--live"]
@@ -81,7 +82,7 @@ def test_what_cannot_change_live_is_refused_and_changes_nothing(lab, define):
     assert status_of(lab, timed)["pending"] is False
 
     by_hand = ["--live", "--key", "tpm", "--set", '<timing profile="atmel-1.2"/>']
-    succeed(virsh(lab, "metadata", timed, "urn:swtpm-timing:1", *by_hand))
+    succeed(virsh(lab, "metadata", timed, "urn:swtpm-timing:2", *by_hand))
     assert "attach --live" in status_of(lab, timed, exit_status=1)["problem"]
 
 
@@ -175,12 +176,30 @@ def test_doctor_finds_each_way_to_be_as_text():
         hook.unlink()
         assert "is missing" in problems()["hook"]
         succeed(run(*lab.inside("umount", layout.WRAPPER)))
-        lab.restart_libvirtd()
+        restart_libvirtd(lab)
         restore()
         assert "ignores the hook: restart libvirtd" in problems()["a timed test VM"]
 
-        lab.restart_libvirtd()
+        restart_libvirtd(lab)
         assert "ignores the wrapper: restart libvirtd" in problems()["a timed test VM"]
 
         hook.write_bytes(originals[hook].replace(b"swtpm_timing.virt", b"gone.virt"))
         assert "the package is broken or gone" in problems()["a timed test VM"]
+
+
+def test_live_with_config_amends_what_is_pending(lab, define):
+    vm = define(timing('profile="instant"'), tpm="2.0")
+    succeed(virsh(lab, "start", vm, "--paused"))
+    attach = ["attach", "-c", lab.uri, vm]
+    cli(*attach, "--profile", "infineon-slb9670", "--seed", "7", "--extension", "post-quantum")
+    pending = status_of(lab, vm)["configured"]
+    cli(*attach, "--live", "--config", "--scale", "3")
+    pending["options"]["scale"] = 3
+    assert status_of(lab, vm)["configured"] == pending
+    assert pending["persona"] is True
+    assert three_views(lab, vm) == ["instant"] * 3
+    assert 'scale="3.0"' in succeed(virsh(lab, "dumpxml", vm))
+
+    cli("detach", "-c", lab.uri, vm)
+    assert "no profile yet" in cli(*attach, "--live", "--config", "--scale", "4", status=2).stderr
+    assert 'scale="3.0"' in succeed(virsh(lab, "dumpxml", vm))

@@ -12,10 +12,10 @@ from fixtures.cli import swtpm_timing
 from fixtures.libtpms import libtpms_with, stock_libtpms
 from fixtures.virsh import eventually, run, succeed, timing, virsh
 from swtpm_timing import profiles, traces
-from swtpm_timing.plugin import counters
 from swtpm_timing.virt import layout
 from swtpm_timing.virt.lab import mounts
 from swtpm_timing.virt.layout import VmFiles
+from swtpm_timing.virt.status import read_counters
 
 pytestmark = pytest.mark.vm
 
@@ -74,7 +74,7 @@ def damaged(lab, path, old, new):
         (timing(f'{INFINEON} scael="2"'), "1.2", ["'scael'", "did you mean scale"]),
         (timing(INFINEON), "2.0", ["infineon-1.2", "2.0"]),
         (timing(INFINEON), None, ["no emulated TPM"]),
-        (timing(INFINEON, "urn:swtpm-timing:2"), "1.2", ["urn:swtpm-timing:2", "upgrade"]),
+        (timing(INFINEON, "urn:swtpm-timing:3"), "1.2", ["urn:swtpm-timing:3", "upgrade"]),
     ],
 )
 def test_a_mistake_stops_the_start(lab, define, element, tpm, causes):
@@ -104,7 +104,7 @@ def test_a_libtpms_that_cannot_be_metered_stops_only_timed_vms(lab, define, tmp_
         assert "it calls EVP_PKEY_derive" in refusal(lab, define(timing(INFINEON)))
         examined = command(lab, "doctor")
         assert examined.returncode == 1
-        assert "it calls EVP_PKEY_derive" in examined.stdout
+        assert "it calls EVP_PKEY_derive" in " ".join(examined.stdout.split())
         succeed(virsh(lab, "start", define(), "--paused"))
     finally:
         succeed(run(*lab.inside("umount", "--lazy", stock_libtpms())))
@@ -211,7 +211,7 @@ def test_a_changed_profile_counts_from_the_next_start(lab, define):
     def digest(settle_s=0):
         time.sleep(settle_s)
         succeed(virsh(lab, "start", vm, "--paused"))
-        found = counters.read(VmFiles.system(vm, lab.root).status).digest
+        found = read_counters(VmFiles.system(vm, lab.root).status).digest
         succeed(virsh(lab, "destroy", vm))
         return found
 

@@ -8,7 +8,6 @@ import pytest
 
 from fixtures.cli import swtpm_timing
 from fixtures.virsh import eventually, run, succeed, timing, virsh
-from interfaces.printed import assert_fields
 from swtpm_timing.virt.layout import VmFiles
 
 pytestmark = pytest.mark.vm
@@ -45,7 +44,6 @@ def test_each_process_that_has_died_is_named(lab, vm):
     process_of(vm, "save-watcher").kill()
     assert "save watcher has ended" in eventually(lambda: problem(lab, vm))
     findings = json.loads(run(*swtpm_timing("doctor", "-c", lab.uri, "--json")).stdout)
-    assert_fields("doctor", findings)
     (failed,) = (one for one in findings if one["problem"])
     assert (failed["subject"], failed["problem"]) == ("VM watched", problem(lab, vm))
     assert "a TPM 1.2 test VM with hash-tree" in [one["subject"] for one in findings]

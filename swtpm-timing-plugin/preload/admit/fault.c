@@ -27,7 +27,7 @@ static bool strikes(const struct settings *settings, struct fault_counts *counts
 struct injection fault_inject(const struct settings *settings, struct fault_counts *counts,
                               bool tpm2, struct bytes request, int64_t now_ns)
 {
-    struct injection injection = {0, ANSWER_NONE, 0};
+    struct injection injection = {0, counts->until_reset, 0};
     char command[NAME_SIZE];
 
     if (settings->fault_count)
@@ -41,25 +41,12 @@ struct injection fault_inject(const struct settings *settings, struct fault_coun
             continue;
         injection.pcrs |= fault->pcrs;
         injection.stall_ns += fault->stall_ns;
-        if (injection.answer == ANSWER_NONE)
-            injection.answer = fault->answer;
+        if (!injection.answer && fault->answer.codes[tpm2])
+            injection.answer = &fault->answer;
+        if (!counts->until_reset && fault->until_reset)
+            counts->until_reset = &fault->answer;
     }
     return injection;
-}
-
-struct bytes fault_response(enum answer answer, bool tpm2)
-{
-    /* TPM 1.2 has only TPM_RETRY and TPM_DOING_SELFTEST. */
-    static const uint16_t codes[ANSWER_COUNT][2] = {
-        [ANSWER_RETRY] = {0x800, 0x922},
-        [ANSWER_TESTING] = {0x802, 0x90a},
-        [ANSWER_YIELDED] = {0x800, 0x908},
-        [ANSWER_NV_RATE] = {0x800, 0x920},
-    };
-
-    if (answer == ANSWER_NONE)
-        return (struct bytes){NULL, 0};
-    return wire_error(tpm2, codes[answer][0], codes[answer][1]);
 }
 
 static void extend(uint32_t pcr, bool tpm2)
@@ -90,7 +77,7 @@ void fault_extend(uint32_t pcrs, bool tpm2)
 
 const char *fault_name(struct injection injection)
 {
-    if (injection.answer != ANSWER_NONE)
-        return answer_names[injection.answer];
+    if (injection.answer)
+        return injection.answer->name;
     return injection.pcrs ? "extend_pcr" : injection.stall_ns ? "stall" : NULL;
 }

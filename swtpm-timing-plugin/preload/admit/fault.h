@@ -9,22 +9,20 @@
 /* What the faults do to one command. */
 struct injection {
     int64_t stall_ns;
-    enum answer answer;
-    uint32_t pcrs; /* a bit for each PCR to extend first */
+    const struct answer *answer; /* NULL if the command is to run */
+    uint32_t pcrs;               /* a bit for each PCR to extend first */
 };
 
 /* How many commands each of the faults has been considered for, and when it began. */
 struct fault_counts {
     uint64_t seen[MAX_FAULTS];
     int64_t began_ns[MAX_FAULTS];
+    const struct answer *until_reset; /* given to every command, or NULL */
 };
 
 /* Of the faults that strike this command, the stalls add up and the first answer counts. */
 struct injection fault_inject(const struct settings *settings, struct fault_counts *counts,
                               bool tpm2, struct bytes request, int64_t now_ns);
-
-/* Returns no data for ANSWER_NONE. */
-struct bytes fault_response(enum answer answer, bool tpm2);
 
 /* Extends PCRs as another program would, at no charge. Call it while the meter is not running. */
 void fault_extend(uint32_t pcrs, bool tpm2);

@@ -6,7 +6,7 @@
 #include "meter/wire.h"
 #include "price/settings.h"
 
-/* Reads the manifest that swtpm_timing/plugin/extension_files.py wrote, if there is one. */
+/* Reads the manifest that swtpm_timing/launch/extension_files.py wrote, if there is one. */
 void extension_start(const char *manifest_path);
 
 /* Whether the command is one that an extension adds, and not a stock one that it intercepts. */

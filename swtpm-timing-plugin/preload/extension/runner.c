@@ -70,7 +70,7 @@ pid_t runner_pid(void)
  * no extension until it is told swtpm's account. In each of swtpm's modes that is settled by the
  * time the TPM is initialised.
  */
-EXPORT TPM_RESULT TPMLIB_MainInit(void)
+void runner_tell_account(void)
 {
     if (awaits_account) {
         gid_t ids[2 + MAX_GROUPS] = {geteuid(), getegid()};
@@ -80,7 +80,6 @@ EXPORT TPM_RESULT TPMLIB_MainInit(void)
         awaits_account = false;
         runner_send(&(struct message){MESSAGE_ACCOUNT, {{(const uint8_t *)ids, size}}});
     }
-    return REAL(TPMLIB_MainInit)();
 }
 
 const char *runner_begin(void)

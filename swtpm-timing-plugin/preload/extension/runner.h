@@ -9,7 +9,7 @@
 
 #define MESSAGE_PARTS 4
 
-/* swtpm_timing/extension/channel.py says what each kind's parts are. */
+/* swtpm_timing/extension/runner.py says what each kind's parts are. */
 struct message {
     enum {
         MESSAGE_RUN = 1,
@@ -24,6 +24,9 @@ struct message {
 
 /* Call before swtpm installs its seccomp filter. */
 void runner_start(char *const *arguments);
+
+/* Call before the TPM is initialised. */
+void runner_tell_account(void);
 
 /* Returns 0 if no runner was started. */
 pid_t runner_pid(void);

@@ -46,3 +46,6 @@ bool meter_saw_public_key_work(void);
 
 void meter_state_stored(size_t size);
 void meter_state_loaded(size_t size);
+
+/* A persona's one change to libtpms's cryptography. Only the meter sees that call of OpenSSL. */
+extern bool meter_longest_pss_salt;

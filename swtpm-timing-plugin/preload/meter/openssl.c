@@ -134,6 +134,8 @@ EXPORT void AES_cbc_encrypt(const unsigned char *in, unsigned char *out, size_t 
 
 /* RSA */
 
+bool meter_longest_pss_salt;
+
 static void count_oaep(EVP_PKEY_CTX *context, int bits)
 {
     const EVP_MD *digest = NULL;
@@ -185,8 +187,14 @@ EXPORT int EVP_PKEY_decrypt(EVP_PKEY_CTX *ctx, unsigned char *out, size_t *outle
 EXPORT int EVP_PKEY_sign(EVP_PKEY_CTX *ctx, unsigned char *sig, size_t *siglen,
                          const unsigned char *tbs, size_t tbslen)
 {
+    int padding = 0;
+
     if (METERED() && sig)
         count_rsa(RSA_SIGN, ctx, tbs);
+    if (meter_longest_pss_salt && meter_is_running() &&
+        EVP_PKEY_is_a(EVP_PKEY_CTX_get0_pkey(ctx), "RSA") &&
+        EVP_PKEY_CTX_get_rsa_padding(ctx, &padding) > 0 && padding == RSA_PKCS1_PSS_PADDING)
+        EVP_PKEY_CTX_set_rsa_pss_saltlen(ctx, RSA_PSS_SALTLEN_MAX);
     return REAL(EVP_PKEY_sign)(ctx, sig, siglen, tbs, tbslen);
 }
 

@@ -176,7 +176,7 @@ bool wire_creates_key_pair(struct bytes request)
     return type == TPM2_ALG_RSA || type == TPM2_ALG_ECC;
 }
 
-struct bytes wire_error(bool tpm2, uint16_t tpm12_code, uint16_t tpm2_code)
+struct bytes wire_error(bool tpm2, uint32_t tpm12_code, uint32_t tpm2_code)
 {
     static uint8_t response[HEADER_SIZE] = {[CODE_OFFSET - 1] = HEADER_SIZE};
 

@@ -27,7 +27,7 @@ bool wire_creates_object(struct bytes request);
 bool wire_creates_key_pair(struct bytes request);
 
 /* Each returns a response that is only a return code. It lasts until the next is asked for. */
-struct bytes wire_error(bool tpm2, uint16_t tpm12_code, uint16_t tpm2_code);
+struct bytes wire_error(bool tpm2, uint32_t tpm12_code, uint32_t tpm2_code);
 struct bytes wire_failure(bool tpm2);
 
 /* Fills in the name, variant, result, template and sizes. Any bytes at all are safe to pass. */

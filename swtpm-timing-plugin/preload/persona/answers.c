@@ -5,6 +5,7 @@
 
 #include "common/tpm2.h"
 #include "meter/algorithms.h"
+#include "persona/room.h"
 
 enum {
     /* TPM2_GetCapability asks for a capability, a first entry and a count ... */
@@ -15,6 +16,7 @@ enum {
     MORE_DATA_OFFSET = HEADER_SIZE,
     LIST_OFFSET = HEADER_SIZE + 5,
     PROPERTY_SIZE = 8,
+    MAX_LISTED_PROPERTIES = 127,
 };
 
 /* Takes one entry off a list, and returns whether the chip would have it. */
@@ -142,6 +144,16 @@ static uint32_t count_of(const struct persona *persona, uint32_t capability, tak
     return count;
 }
 
+static uint32_t room_left(const struct persona *persona, uint32_t room, uint32_t held_id,
+                          uint32_t stock)
+{
+    uint32_t most = persona_limit(persona, room);
+    uint32_t held = room_stock_property(held_id);
+    uint32_t left = most > held ? most - held : 0;
+
+    return left < stock ? left : stock;
+}
+
 /* Linux reads exactly TPM_PT_TOTAL_COMMANDS commands, so the counts must be those of the lists. */
 static uint32_t property(const struct persona *persona, uint32_t id, uint32_t stock)
 {
@@ -163,24 +175,57 @@ static uint32_t property(const struct persona *persona, uint32_t id, uint32_t st
         return counts.vendor_commands;
     case TPM2_PT_LOADED_CURVES:
         return counts.curves;
+    case TPM2_PT_HR_PERSISTENT_AVAIL:
+        return room_left(persona, ROOM_PERSISTENT_KEYS, TPM2_PT_HR_PERSISTENT, stock);
+    case TPM2_PT_NV_COUNTERS_AVAIL:
+        return room_left(persona, ROOM_COUNTERS, TPM2_PT_NV_COUNTERS, stock);
     default:
         return persona_property(persona, id, stock);
     }
 }
 
+/* Appends the chip's properties from `first` to the end of that group, and returns their count. */
+static size_t list_properties(const struct persona *persona, uint32_t first, uint8_t *list,
+                              size_t count)
+{
+    uint32_t question[] = {TPM2_CAP_TPM_PROPERTIES, first, UINT32_MAX};
+    struct bytes stock = exchange_ask(TPM2_CC_GET_CAPABILITY, 3, question);
+
+    take(&stock, LIST_OFFSET + 4 - HEADER_SIZE);
+    while (stock.size >= PROPERTY_SIZE && count < MAX_LISTED_PROPERTIES) {
+        struct bytes entry = take(&stock, PROPERTY_SIZE);
+
+        if (persona_allows(persona, KIND_LIMIT, number_at(entry, 0, 4)))
+            memcpy(list + PROPERTY_SIZE * count++, entry.data, PROPERTY_SIZE);
+    }
+    return count;
+}
+
 static void answer_properties(const struct persona *persona, struct exchange *exchange)
 {
+    uint8_t response[LIST_OFFSET + 4 + MAX_LISTED_PROPERTIES * PROPERTY_SIZE];
+    uint8_t *list = response + LIST_OFFSET + 4;
+    uint32_t first = number_at(exchange->request, CAPABILITY_OFFSET + 4, 4);
+    uint32_t asked = number_at(exchange->request, ASKED_OFFSET, 4);
+
     exchange_run_in_libtpms(exchange);
     if (!has_succeeded(exchange, LIST_OFFSET))
         return;
-    struct bytes response = exchange_response(exchange);
+    memcpy(response, *exchange->buffer, LIST_OFFSET);
+    size_t count = list_properties(persona, first, list, 0);
+    if (first < TPM2_PT_VARIABLE && persona_property(persona, QUIRK_PROPERTIES_RUN_ON, 0))
+        count = list_properties(persona, TPM2_PT_VARIABLE, list, count);
+    response[MORE_DATA_OFFSET] = count > asked;
+    count = count > asked ? asked : count;
+    for (uint8_t *at = list; at < list + count * PROPERTY_SIZE; at += PROPERTY_SIZE) {
+        struct bytes entry = {at, PROPERTY_SIZE};
 
-    for (size_t at = LIST_OFFSET + 4; at + PROPERTY_SIZE <= response.size; at += PROPERTY_SIZE) {
-        uint32_t stock = number_at(response, at + 4, 4);
-
-        put_number(*exchange->buffer + at + 4, 4,
-                   property(persona, number_at(response, at, 4), stock));
+        put_number(at + 4, 4, property(persona, number_at(entry, 0, 4), number_at(entry, 4, 4)));
     }
+    size_t size = LIST_OFFSET + 4 + count * PROPERTY_SIZE;
+    put_number(response + SIZE_OFFSET, 4, (uint32_t)size);
+    put_number(response + LIST_OFFSET, 4, (uint32_t)count);
+    exchange_substitute(exchange, (struct bytes){response, size});
 }
 
 static void answer_capability(const struct persona *persona, struct exchange *exchange)
@@ -229,6 +274,14 @@ static void answer_event(const struct persona *persona, struct exchange *exchang
         return;
     filter(persona, exchange, HEADER_SIZE + 4, take_digest, UINT32_MAX);
     put_number(*exchange->buffer + HEADER_SIZE, 4, *exchange->size - outside);
+}
+
+uint32_t answer_refusal(const struct persona *persona, struct bytes request,
+                        const struct need *unmet)
+{
+    bool is_long_read = wire_code(request) == TPM2_CC_NV_READ && unmet->id == TPM2_PT_NV_BUFFER_MAX;
+
+    return is_long_read ? persona_property(persona, QUIRK_LONG_NV_READ_RC, unmet->rc) : unmet->rc;
 }
 
 void answer_as(const struct persona *persona, const struct needs *needs, struct exchange *exchange)

@@ -8,6 +8,9 @@
 #include "meter/algorithms.h"
 
 #define MAX_PARAMETERS 5
+#define MAX_HANDLES 3
+#define MAX_SESSIONS 3
+#define MIN_SESSION_SIZE 9
 #define SHA256_SIZE 32
 #define SHA384_SIZE 48
 #define SHA512_SIZE 64
@@ -42,7 +45,8 @@ static void add(struct reader *in, enum kind kind, uint32_t id, uint32_t size, u
 
     if (in->has_ended || needs->count == MAX_NEEDS)
         return;
-    rc = (uint16_t)(rc + TPM2_RC_P + in->parameter * TPM2_RC_1);
+    if (!(rc & TPM2_RC_S))
+        rc = (uint16_t)(rc + TPM2_RC_P + in->parameter * TPM2_RC_1);
     for (struct need *old = needs->list; old < needs->list + needs->count; old++) {
         if (old->kind == kind && old->id == id && !old->is_evident) {
             if (size > old->size)
@@ -60,10 +64,10 @@ static void add_size(struct reader *in, uint32_t limit, uint32_t size)
 }
 
 /* Every chip has SHA-256. A longer value is rounded up to a hash's size: it may be a password. */
-static void add_digest_size(struct reader *in, uint32_t size)
+static void add_digest_size(struct reader *in, uint32_t size, uint16_t rc)
 {
     if (size > SHA256_SIZE)
-        add_size(in, TPM2_PT_MAX_DIGEST, size > SHA384_SIZE ? SHA512_SIZE : SHA384_SIZE);
+        add(in, KIND_LIMIT, TPM2_PT_MAX_DIGEST, size > SHA384_SIZE ? SHA512_SIZE : SHA384_SIZE, rc);
 }
 
 static uint32_t algorithm(struct reader *in, uint16_t rc)
@@ -105,15 +109,15 @@ static void blob(struct reader *in)
 
 static void digest(struct reader *in)
 {
-    add_digest_size(in, sized(in));
+    add_digest_size(in, sized(in), TPM2_RC_SIZE);
 }
 
-/* A TPM2B_DATA has room for a digest and its algorithm's number. */
+/* A TPM2B_DATA or a TPM2B_NAME has room for a digest and its algorithm's number. */
 static void data(struct reader *in)
 {
     uint32_t size = sized(in);
 
-    add_digest_size(in, size > 2 ? size - 2 : 0);
+    add_digest_size(in, size > 2 ? size - 2 : 0, TPM2_RC_SIZE);
 }
 
 static void buffer(struct reader *in)
@@ -128,7 +132,16 @@ static void nv_buffer(struct reader *in)
 
 static void nv_size(struct reader *in)
 {
-    add_size(in, TPM2_PT_NV_BUFFER_MAX, number(in, 2));
+    uint32_t size = number(in, 2);
+
+    if (size)
+        add(in, KIND_LIMIT, TPM2_PT_NV_BUFFER_MAX, size, TPM2_RC_VALUE);
+}
+
+static void digests(struct reader *in)
+{
+    for (uint32_t count = number(in, 4); count > 0 && !in->has_ended; count--)
+        digest(in);
 }
 
 static void command_code(struct reader *in)
@@ -240,9 +253,9 @@ static void public_area(struct reader *in)
 {
     uint32_t type = algorithm(in, TPM2_RC_TYPE);
 
-    hash(in); /* nameAlg */
-    word(in); /* objectAttributes */
-    blob(in); /* authPolicy */
+    hash(in);   /* nameAlg */
+    word(in);   /* objectAttributes */
+    digest(in); /* authPolicy */
     parameters_of(in, type);
 }
 
@@ -260,9 +273,12 @@ static void nv_public_area(struct reader *in)
 {
     word(in); /* nvIndex */
     hash(in); /* nameAlg */
-    word(in); /* attributes */
-    blob(in); /* authPolicy */
-    add_size(in, TPM2_PT_NV_INDEX_MAX, number(in, 2));
+    uint32_t attributes = number(in, 4);
+    digest(in); /* authPolicy */
+    uint32_t size = number(in, 2);
+    add_size(in, TPM2_PT_NV_INDEX_MAX, size);
+    if (attributes & TPMA_NV_WRITEALL)
+        add_size(in, TPM2_PT_NV_BUFFER_MAX, size);
 }
 
 static void nv_public(struct reader *in)
@@ -322,7 +338,7 @@ static const struct layout {
     {0x148, 2, {data, scheme}},                            /* Certify */
     {0x149, 3, {digest}},                                  /* PolicyNV */
     {0x14a, 2, {data, digest, scheme}},                    /* CertifyCreation */
-    {0x14b, 2, {blob, symmetric}},                         /* Duplicate */
+    {0x14b, 2, {data, symmetric}},                         /* Duplicate */
     {0x14c, 2, {data, scheme}},                            /* GetTime */
     {0x14d, 3, {data, scheme}},                            /* GetSessionAuditDigest */
     {0x14e, 2, {nv_size}},                                 /* NV_Read */
@@ -330,20 +346,25 @@ static const struct layout {
     {0x151, 2, {digest, digest, digest}},                  /* PolicySecret */
     {0x153, 1, {sensitive, public, data, pcr_selection}},  /* Create */
     {0x155, 1, {buffer, hash}},                            /* HMAC */
-    {0x156, 1, {blob, public, blob, blob, symmetric}},     /* Import */
+    {0x156, 1, {data, public, blob, blob, symmetric}},     /* Import */
     {0x157, 1, {blob, public}},                            /* Load */
     {0x158, 1, {data, scheme, pcr_selection}},             /* Quote */
-    {0x159, 1, {blob, rsa_scheme}},                        /* RSA_Decrypt */
+    {0x159, 1, {blob, rsa_scheme, data}},                  /* RSA_Decrypt */
     {0x15b, 1, {digest, hash}},                            /* HMAC_Start */
     {0x15c, 1, {buffer}},                                  /* SequenceUpdate */
     {0x15d, 1, {digest, scheme}},                          /* Sign */
     {0x160, 2, {digest, digest, digest, word, signature}}, /* PolicySigned */
     {0x164, 1, {byte, mode, blob, buffer}},                /* EncryptDecrypt */
     {0x167, 0, {blob, public}},                            /* LoadExternal */
-    {0x168, 1, {digest}},                                  /* MakeCredential */
-    {0x16a, 1, {digest, digest}},                          /* PolicyAuthorize */
+    {0x168, 1, {digest, data}},                            /* MakeCredential */
+    {0x16a, 1, {digest, digest, data}},                    /* PolicyAuthorize */
     {0x16c, 1, {command_code}},                            /* PolicyCommandCode */
-    {0x174, 1, {blob, rsa_scheme}},                        /* RSA_Encrypt */
+    {0x16d, 1, {digest}},                                  /* PolicyCounterTimer */
+    {0x16e, 1, {digest}},                                  /* PolicyCpHash */
+    {0x170, 1, {digest}},                                  /* PolicyNameHash */
+    {0x171, 1, {digests}},                                 /* PolicyOR */
+    {0x172, 1, {blob, digest, digest, data}},              /* PolicyTicket */
+    {0x174, 1, {blob, rsa_scheme, data}},                  /* RSA_Encrypt */
     {0x176, 2, {digest, blob, byte, symmetric, hash}},     /* StartAuthSession */
     {0x177, 1, {digest, signature}},                       /* VerifySignature */
     {0x178, 0, {curve}},                                   /* ECC_Parameters */
@@ -355,9 +376,11 @@ static const struct layout {
     {0x184, 3, {data, scheme, nv_size}},                   /* NV_Certify */
     {0x185, 2, {buffer}},                                  /* EventSequenceComplete */
     {0x186, 0, {digest, hash}},                            /* HashSequenceStart */
+    {0x188, 1, {data, data}},                              /* PolicyDuplicationSelect */
     {0x18a, 0, {public_parameters}},                       /* TestParms */
     {0x18d, 1, {blob, blob, key_exchange}},                /* ZGen_2Phase */
     {0x18e, 0, {curve}},                                   /* EC_Ephemeral */
+    {0x190, 1, {digest}},                                  /* PolicyTemplate */
     {0x191, 1, {sensitive, public}},                       /* CreateLoaded */
     {0x193, 1, {buffer, byte, mode}},                      /* EncryptDecrypt2 */
     {0x197, 2, {data, scheme, buffer}},                    /* CertifyX509 */
@@ -369,20 +392,52 @@ static void sessions(struct reader *in)
 {
     struct bytes area = bytes(in, number(in, 4));
 
-    while (area.size) {
-        in->needs->has_hmac |= take_number(&area, 4) != TPM2_RS_PW;
-        take_sized(&area, 2); /* nonce */
-        in->is_encrypted |= (take_number(&area, 1) & TPMA_SESSION_DECRYPT) != 0;
-        take_sized(&area, 2); /* hmac */
+    in->needs->sessions = area;
+    in->needs->has_hmac = false;
+    for (unsigned place = 1; area.size && place <= MAX_SESSIONS; place++) {
+        uint16_t too_long = (uint16_t)(TPM2_RC_SIZE + TPM2_RC_S + place * TPM2_RC_1);
+        bool is_password = take_number(&area, 4) == TPM2_RS_PW;
+
+        add_digest_size(in, (uint32_t)take_sized(&area, 2).size, too_long); /* nonce */
+        uint32_t attributes = take_number(&area, 1);
+        add_digest_size(in, (uint32_t)take_sized(&area, 2).size, too_long); /* hmac */
+        in->is_encrypted |= (attributes & TPMA_SESSION_DECRYPT) != 0;
+        in->needs->is_audited |= (attributes & TPMA_SESSION_AUDIT) != 0;
+        in->needs->has_hmac |= !is_password;
     }
 }
 
-static void read_body(struct reader *in, const struct layout *layout, bool has_sessions)
+/* Without a layout, the handles end where a whole area of sessions begins. */
+static unsigned count_handles(struct bytes body)
 {
-    bytes(in, 4 * (size_t)layout->handles);
-    in->needs->has_hmac = false;
+    for (unsigned count = 0; count < MAX_HANDLES; count++, take(&body, 4)) {
+        struct bytes rest = body;
+        struct bytes area = take_sized(&rest, 4);
+        uint32_t type = number_at(area, 0, 1);
+
+        if (area.size >= MIN_SESSION_SIZE &&
+            (type == TPM2_HT_HMAC_SESSION || type == TPM2_HT_POLICY_SESSION ||
+             number_at(area, 0, 4) == TPM2_RS_PW))
+            return count;
+    }
+    return MAX_HANDLES;
+}
+
+static void read_body(struct reader *in, uint32_t code, bool has_sessions)
+{
+    const struct layout *layout = layouts;
+    const struct layout *end = layouts + sizeof layouts / sizeof layouts[0];
+
+    while (layout < end && layout->code != code)
+        layout++;
+    if (layout == end && !has_sessions)
+        return;
+    bytes(in, 4 * (size_t)(layout < end ? layout->handles : count_handles(in->rest)));
     if (has_sessions)
         sessions(in);
+    if (layout == end)
+        return;
+    in->needs->parameters = in->rest;
     while (in->parameter < MAX_PARAMETERS && layout->parameters[in->parameter])
         layout->parameters[in->parameter++](in);
 }
@@ -395,6 +450,8 @@ void needs_read(struct bytes request, struct needs *needs)
     uint32_t code = number(&in, 4);
 
     needs->count = 0;
+    needs->is_audited = false;
+    needs->sessions = needs->parameters = (struct bytes){NULL, 0};
     needs->has_hmac = tag == TPM2_ST_SESSIONS;
     if (in.has_ended || size != request.size ||
         (tag != TPM2_ST_SESSIONS && tag != TPM2_ST_NO_SESSIONS))
@@ -404,10 +461,7 @@ void needs_read(struct bytes request, struct needs *needs)
         needs->list[needs->count++] =
             (struct need){KIND_LIMIT, TPM2_PT_MAX_COMMAND_SIZE, size, TPM2_RC_COMMAND_SIZE, true};
     needs->list[needs->count++] = (struct need){KIND_COMMAND, code, 0, TPM2_RC_COMMAND_CODE, true};
-    for (size_t i = 0; i < sizeof layouts / sizeof layouts[0]; i++) {
-        if (layouts[i].code == code)
-            read_body(&in, &layouts[i], tag == TPM2_ST_SESSIONS);
-    }
+    read_body(&in, code, tag == TPM2_ST_SESSIONS);
 }
 
 const struct need *needs_first_unmet(const struct needs *needs, const struct persona *persona)
@@ -420,7 +474,7 @@ const struct need *needs_first_unmet(const struct needs *needs, const struct per
         if (is_limit ? need->size <= persona_limit(persona, need->id)
                      : persona_allows(persona, need->kind, need->id))
             continue;
-        if (!is_limit || need->id != TPM2_PT_MAX_DIGEST)
+        if (!is_limit || need->id != TPM2_PT_MAX_DIGEST || need->rc & TPM2_RC_S)
             return need;
         long_digest = need; /* If a later parameter names its hash, that is the better answer. */
     }

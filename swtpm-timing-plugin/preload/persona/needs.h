@@ -10,13 +10,17 @@
 struct need {
     enum kind kind;
     uint32_t id;
-    uint32_t size;   /* of a limit: how many bytes the command needs */
+    uint32_t size;   /* of a limit: how much the command needs */
     uint16_t rc;     /* the answer of a chip that lacks it */
     bool is_evident; /* from the command's name or length, so that a trace need not repeat it */
 };
 
+/* swtpm_timing/pricing mirrors this structure. */
 struct needs {
     bool has_hmac; /* a session protects the command and its response, so neither may be changed */
+    bool is_audited;
+    struct bytes sessions;
+    struct bytes parameters; /* of a command that can need something; otherwise empty */
     size_t count;
     struct need list[MAX_NEEDS]; /* in the order in which a TPM comes upon them */
 };

@@ -57,6 +57,14 @@ static const char *limit_name(uint32_t id)
         return "max_digest";
     case TPM2_PT_NV_BUFFER_MAX:
         return "nv_buffer_max";
+    case TPM2_PT_CONTEXT_GAP_MAX:
+        return "context_gap_max";
+    case ROOM_PERSISTENT_KEYS:
+        return "persistent_keys";
+    case ROOM_COUNTERS:
+        return "counters";
+    case ROOM_NV_BYTES:
+        return "nv_bytes";
     default:
         return NULL;
     }

@@ -24,6 +24,16 @@ enum kind {
 
 extern const char *const kind_names[KIND_COUNT];
 
+/* What a persona says of a chip beyond its TPM_PTs, numbered as if it were among them. */
+enum {
+    ROOM_PERSISTENT_KEYS = 0x10000,
+    ROOM_COUNTERS,
+    ROOM_NV_BYTES,
+    QUIRK_LONGEST_PSS_SALT,
+    QUIRK_PROPERTIES_RUN_ON,
+    QUIRK_LONG_NV_READ_RC,
+};
+
 /* All zero, it takes nothing away. */
 struct persona {
     bool is_on;
@@ -31,7 +41,7 @@ struct persona {
         bool only; /* the chip has only what is listed; otherwise it lacks what is listed */
         size_t count;
         uint32_t ids[MAX_LISTED];
-    } lists[KIND_LIMIT];
+    } lists[KIND_COUNT]; /* that of the limits has the TPM_PTs that the chip does not list */
     size_t property_count;
     struct property {
         uint32_t id;

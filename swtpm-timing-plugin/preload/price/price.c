@@ -27,7 +27,8 @@
 struct pricer {
     struct settings *settings;
     uint64_t op_draws[OP_COUNT];
-    double pool_ms[OP_COUNT]; /* idle time that has gone into the next primes */
+    double pool_ms[OP_COUNT];      /* idle time that has gone into the next primes */
+    double mean_pool_ms[OP_COUNT]; /* the same, had every search taken its mean time */
     bool has_pool;
     uint64_t rule_draws[];
 };
@@ -86,12 +87,26 @@ static double smaller(double a, double b)
 }
 
 /* Pays as much of a search as the idle time has covered, and returns the rest. */
-static double take_from_pool(struct pricer *pricer, int op, double ms)
+static double take_from_pool(double *pool_ms, double ms)
 {
-    double ready_ms = smaller(pricer->pool_ms[op], ms);
+    double ready_ms = smaller(*pool_ms, ms);
 
-    pricer->pool_ms[op] -= ready_ms;
+    *pool_ms -= ready_ms;
     return ms - ready_ms;
+}
+
+static double full_mean_pool_ms(const struct cost *cost)
+{
+    return cost->pool_primes ? cost->mean.ms * ((double)cost->pool_primes / cost->parts) : 0;
+}
+
+/* Returns what `price_op` would charge if nothing had ever been drawn. */
+static double mean_ms_of_op(struct pricer *pricer, const struct work *work, int op)
+{
+    const struct cost *cost = &pricer->settings->costs[op];
+
+    pricer->mean_pool_ms[op] = smaller(pricer->mean_pool_ms[op], full_mean_pool_ms(cost));
+    return take_from_pool(&pricer->mean_pool_ms[op], work->counts[op] * cost->mean.ms);
 }
 
 static struct amount price_op(struct pricer *pricer, const struct work *work, int op)
@@ -107,7 +122,7 @@ static struct amount price_op(struct pricer *pricer, const struct work *work, in
         units =
             draw_parts(pricer->settings, op, next_index(&pricer->op_draws[op], work, parts), parts);
     }
-    return (struct amount){take_from_pool(pricer, op, units * cost->mean.ms),
+    return (struct amount){take_from_pool(&pricer->pool_ms[op], units * cost->mean.ms),
                            units * cost->mean.mj};
 }
 
@@ -158,7 +173,7 @@ struct sum {
     struct amount drawn;
     double mean_ms;
     double steady_mean_ms;
-    double drawn_mean_ms; /* the part of that which is drawn; from a pool, what it took */
+    double drawn_mean_ms; /* of the ops that are drawn, less what a pool had ready */
     double assumed_ms;
 };
 
@@ -173,8 +188,12 @@ static struct sum sum_ops(struct pricer *pricer, const struct plan *plan, int64_
         const struct cost *cost = &settings->costs[op];
 
         /* The chip's idle time passes at the pace of its scaled clock. */
-        if (cost->pool_primes && settings->scale > 0 && idle_ns > 0)
-            pricer->pool_ms[op] += (double)idle_ns / 1e6 / settings->scale;
+        if (cost->pool_primes && settings->scale > 0 && idle_ns > 0) {
+            double idle_ms = (double)idle_ns / 1e6 / settings->scale;
+
+            pricer->pool_ms[op] += idle_ms;
+            pricer->mean_pool_ms[op] += idle_ms;
+        }
         if (!work->counts[op])
             continue;
         struct amount amount = price_op(pricer, work, op);
@@ -183,7 +202,7 @@ static struct sum sum_ops(struct pricer *pricer, const struct plan *plan, int64_
         part->mj += amount.mj;
         sum.mean_ms += work->counts[op] * cost->mean.ms;
         if (cost->spread.count)
-            sum.drawn_mean_ms += cost->pool_primes ? amount.ms : work->counts[op] * cost->mean.ms;
+            sum.drawn_mean_ms += mean_ms_of_op(pricer, work, op);
         if (cost->basis == BASIS_ASSUMED)
             sum.assumed_ms += amount.ms;
     }
@@ -291,6 +310,7 @@ struct pricer *pricer_new(const char *compiled, size_t *bad_line)
     for (int op = 0; op < OP_COUNT; op++) {
         pricer->has_pool |= settings->costs[op].pool_primes > 0;
         pricer->pool_ms[op] = full_pool_ms(pricer, op);
+        pricer->mean_pool_ms[op] = full_mean_pool_ms(&settings->costs[op]);
     }
     return pricer;
 }

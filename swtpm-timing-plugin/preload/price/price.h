@@ -5,7 +5,7 @@
 #include "meter/work.h"
 #include "price/settings.h"
 
-/* swtpm_timing/pricing mirrors this structure. */
+/* swtpm_timing/pricing.py mirrors this structure. */
 struct charge {
     int64_t ns;
     int64_t assumed_ns;  /* the part of `ns` that rests on assumed figures */

@@ -13,7 +13,7 @@
 
 const char *const basis_names[BASIS_COUNT] = {"measured", "derived", "assumed"};
 const char *const tpm_version_names[TPM_VERSION_COUNT] = {"either", "1.2", "2.0"};
-const char *const answer_names[ANSWER_COUNT] = {"none", "retry", "testing", "yielded", "nv_rate"};
+
 static const char *const variance_names[VARIANCE_COUNT] = {"sampled", "mean", "worst"};
 static const char *const mode_names[] = {"account", "delay"};
 
@@ -162,13 +162,25 @@ static void parse_fault(struct line *line, struct settings *settings)
     struct fault *fault = &settings->faults[settings->fault_count++];
     fault->command = word(line);
     fault->stall_ns = (int64_t)whole(line, 0, MAX_WAIT_NS);
-    fault->answer = choice(line, answer_names, ANSWER_COUNT);
+    fault->answer.name = word(line);
+    fault->answer.codes[0] = (uint32_t)whole(line, 0, UINT32_MAX);
+    fault->answer.codes[1] = (uint32_t)whole(line, 0, UINT32_MAX);
     fault->nth = whole(line, 0, UINT64_MAX);
     fault->probability = number(line, 0, 1);
-    if (line->rest) {
-        fault->pcrs = (uint32_t)whole(line, 0, UINT32_MAX);
-        fault->for_ns = (int64_t)whole(line, 0, MAX_WAIT_NS);
+    fault->pcrs = (uint32_t)whole(line, 0, UINT32_MAX);
+    fault->for_ns = (int64_t)whole(line, 0, MAX_WAIT_NS);
+    fault->until_reset = whole(line, 0, 1);
+}
+
+static void parse_timeout(struct line *line, struct settings *settings)
+{
+    if (settings->timeout_count == MAX_TIMEOUTS) {
+        line->ok = false;
+        return;
     }
+    struct timeout *timeout = &settings->timeouts[settings->timeout_count++];
+    timeout->command = word(line);
+    timeout->ns = (int64_t)whole(line, 0, MAX_WAIT_NS);
 }
 
 static void parse_exceeds_ram(struct line *line, struct settings *settings)
@@ -184,7 +196,7 @@ static void parse_exceeds_ram(struct line *line, struct settings *settings)
 static void parse_list(struct line *line, struct persona *persona)
 {
     static const char *const meanings[] = {"lacks", "only"};
-    struct list *list = &persona->lists[choice(line, kind_names, KIND_LIMIT)];
+    struct list *list = &persona->lists[choice(line, kind_names, KIND_COUNT)];
 
     persona->is_on = true;
     list->only = choice(line, meanings, 2);
@@ -219,6 +231,8 @@ static bool parse_line(char *text, struct settings *settings)
         parse_rule(&line, settings);
     else if (strcmp(kind, "fault") == 0)
         parse_fault(&line, settings);
+    else if (strcmp(kind, "timeout") == 0)
+        parse_timeout(&line, settings);
     else if (strcmp(kind, "unfit") == 0)
         parse_exceeds_ram(&line, settings);
     else if (strcmp(kind, "inflated") == 0)

@@ -1,16 +1,20 @@
 /*
- * A profile and its options, as swtpm_timing/plugin/compiler.py writes them. Python has already
+ * A profile and its options, as swtpm_timing/launch/compiler.py writes them. Python has already
  * checked the costs and filled in those that the profile lacks. This side only refuses text that is
  * damaged or of another version.
  *
  * The lines lie between `swtpm-timing-table 1` and `end`. A spread is a count, and then pairs of a
  * probability and a ratio to the mean. `unfit` marks an op that exceeds the chip's RAM.
  *
- *     options TPM_VERSION SEED SCALE MODE VARIANCE HAS_ENERGY BUS_NS TRACE_BYTES
- * JSON_FOR_THE_HEADER cost OP BASIS MS MJ PARTS POOL_PRIMES SPREAD rule COMMAND VARIANT BASIS
- * ADD_MS ADD_MJ IN_BYTE_MS IN_BYTE_MJ WORK_MS SPREAD unfit OP inflated MS fault COMMAND STALL_NS
- * ANSWER NTH PROBABILITY [PCRS FOR_NS] list KIND only|lacks COUNT NUMBER... identity|limit PROPERTY
- * VALUE
+ * - options TPM_VERSION SEED SCALE MODE VARIANCE HAS_ENERGY BUS_NS TRACE_BYTES JSON_FOR_THE_HEADER
+ * - cost OP BASIS MS MJ PARTS POOL_PRIMES SPREAD
+ * - rule COMMAND VARIANT BASIS ADD_MS ADD_MJ IN_BYTE_MS IN_BYTE_MJ WORK_MS SPREAD
+ * - unfit OP
+ * - inflated MS
+ * - fault COMMAND STALL_NS ANSWER CODE_1_2 CODE_2_0 NTH PROBABILITY PCRS FOR_NS UNTIL_RESET
+ * - timeout COMMAND NS
+ * - list KIND only|lacks COUNT NUMBER...
+ * - identity|limit PROPERTY VALUE
  */
 #pragma once
 
@@ -21,24 +25,15 @@
 #include "meter/work.h"
 #include "persona/persona.h"
 
-#define SETTINGS_REVISION 1 /* rises when a line gains words that a live change may need */
+#define SETTINGS_REVISION 2 /* rises with each release that changes the lines or the ops */
 #define SETTINGS_MAX_BYTES (4 << 20)
 #define MAX_HEADER_BYTES 3072
 #define MAX_FAULTS 16
+#define MAX_TIMEOUTS 32
 
 enum basis { BASIS_MEASURED, BASIS_DERIVED, BASIS_ASSUMED, BASIS_COUNT };
 enum variance { VARIANCE_SAMPLED, VARIANCE_MEAN, VARIANCE_WORST, VARIANCE_COUNT };
 enum tpm_version { TPM_EITHER, TPM_1_2, TPM_2_0, TPM_VERSION_COUNT };
-enum answer {
-    ANSWER_NONE,
-    ANSWER_RETRY,
-    ANSWER_TESTING,
-    ANSWER_YIELDED,
-    ANSWER_NV_RATE,
-    ANSWER_COUNT
-};
-
-extern const char *const answer_names[ANSWER_COUNT];
 extern const char *const basis_names[BASIS_COUNT];
 extern const char *const tpm_version_names[TPM_VERSION_COUNT];
 
@@ -77,14 +72,20 @@ struct rule {
     struct spread spread;
 };
 
+struct answer {
+    const char *name;
+    uint32_t codes[2]; /* of a TPM 1.2 and of a TPM 2.0; 0 if the command is to run */
+};
+
 struct fault {
     const char *command; /* "*" for any */
     int64_t stall_ns;
-    enum answer answer;
+    struct answer answer;
     uint64_t nth; /* 0 for every time */
     double probability;
     uint32_t pcrs;  /* a bit for each PCR to extend */
     int64_t for_ns; /* 0 if it has no end */
+    bool until_reset;
 };
 
 struct settings {
@@ -104,6 +105,11 @@ struct settings {
     uint64_t trace_limit;
     size_t fault_count;
     struct fault faults[MAX_FAULTS];
+    size_t timeout_count;
+    struct timeout {
+        const char *command; /* "*" for any; the first that fits counts */
+        int64_t ns;
+    } timeouts[MAX_TIMEOUTS];
     struct persona persona;
 };
 

@@ -4,6 +4,9 @@
  *
  * Lines go to the trace, and to a small ring of the latest for `top`. A trace
  * ends for good at its limit or at the first write that fails, so it never has a gap.
+ *
+ * A whole trace has a last line that says so. Until that is written, the file is locked, so that
+ * a reader can tell a trace that is still growing from one whose swtpm was killed.
  */
 #include "record/trace.h"
 
@@ -12,6 +15,7 @@
 #include <inttypes.h>
 #include <openssl/crypto.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/clock.h"
@@ -26,11 +30,20 @@ static int trace_fd = -1;
 static int ring_fd = -1;
 static uint64_t trace_size;
 static const char *end_cause;
-static struct text line;
+static uint64_t command_count;
+static bool has_begun;
+static struct text header, line;
+
+/* On a file system without locks, a growing trace only looks as if it was cut short. */
+static void set_lock(short type)
+{
+    (void)fcntl(trace_fd, F_OFD_SETLK, &(struct flock){.l_type = type});
+}
 
 void trace_open(void)
 {
     trace_fd = output_open("SWTPM_TIMING_TRACE", O_APPEND);
+    set_lock(F_WRLCK);
     ring_fd = output_open("SWTPM_TIMING_RECENT", O_TRUNC);
 }
 
@@ -66,35 +79,64 @@ static inline void add_ms(const char *key, int64_t ns)
     text_add_decimal(&line, ns > 0 ? (uint64_t)ns : 0, 6);
 }
 
-static bool write_line(void)
+static void end_early(const char *cause)
+{
+    end_cause = cause;
+    set_lock(F_UNLCK);
+}
+
+static bool write_line(const struct text *text)
 {
     if (end_cause)
         return false;
-    ssize_t written = write(trace_fd, line.data, line.size);
-    trace_size += line.size;
-    if (written == (ssize_t)line.size)
+    ssize_t written = write(trace_fd, text->data, text->size);
+    trace_size += text->size;
+    if (written == (ssize_t)text->size)
         return true;
     if (written < 0 && errno == EAGAIN)
         log_line("the trace has ended, because its reader does not keep up");
     else
         log_line("the trace has ended: %s", strerror(written < 0 ? errno : ENOSPC));
-    end_cause = "error";
+    end_early("error");
     return false;
 }
 
-void trace_start(const struct settings *settings, enum tpm_version tpm_version,
-                 uint32_t libtpms_version)
+void trace_describe(const struct settings *settings, enum tpm_version tpm_version,
+                    uint32_t libtpms_version)
 {
-    if (trace_fd < 0)
-        return;
-    line.size = 0;
-    text_append(&line,
-                "{\"format\":%d,%s,\"tpm_version\":\"%s\",\"versions\":{\"swtpm-timing\":\"%s\","
+    header.size = 0;
+    text_append(&header,
+                "{\"format\":%d,%s,\"closes\":true,\"tpm_version\":\"%s\",\"versions\":{\"swtpm-"
+                "timing\":\"%s\","
                 "\"libtpms\":\"%u.%u.%u\",\"openssl\":\"%s\"}}\n",
                 TRACE_FORMAT, settings->header, tpm_version_names[tpm_version],
                 SWTPM_TIMING_VERSION, libtpms_version >> 16, libtpms_version >> 8 & 0xff,
                 libtpms_version & 0xff, OpenSSL_version(OPENSSL_VERSION_STRING));
-    write_line();
+}
+
+void trace_begin(void)
+{
+    struct stat old;
+
+    if (trace_fd < 0 || has_begun)
+        return;
+    has_begun = true;
+    if (fstat(trace_fd, &old) == 0 && old.st_size && ftruncate(trace_fd, 0) != 0) {
+        log_line("the earlier trace cannot be replaced: %s", strerror(errno));
+        end_early("error");
+    }
+    write_line(&header);
+}
+
+/* This runs when swtpm exits, and not when it is killed or crashes. */
+__attribute__((destructor)) static void write_last_line(void)
+{
+    if (!has_begun)
+        return;
+    line.size = 0;
+    add_count("{\"end\":", command_count);
+    add("}\n");
+    write_line(&line);
 }
 
 static void append_work(const struct work *work)
@@ -181,6 +223,12 @@ void trace_prepare(const struct settings *settings, const struct entry *entry)
     add(",\"time\":");
     text_add_decimal(&line, (uint64_t)unix_ns / 1000, 6);
     append_work(entry->work);
+    if (entry->subject.pcr != NO_PCR)
+        add_count(",\"pcr\":", entry->subject.pcr);
+    if (entry->subject.key) {
+        add_count(",\"key\":", entry->subject.key);
+        add_string(",\"key_use\":", entry->subject.key_use);
+    }
     if (entry->needs)
         append_needs(entry->needs);
     if (entry->unmet)
@@ -223,8 +271,10 @@ bool trace_finish(const struct settings *settings, const struct entry *entry,
     if (entry->new_settings)
         text_append(&line, ",\"changed\":{%s}", settings->header);
     add(is_last ? ",\"last\":true}\n" : "}\n");
-    bool written = write_line();
+    trace_begin();
+    bool written = write_line(&line);
+    command_count += written;
     if (written && is_last)
-        end_cause = "limit";
+        end_early("limit");
     return written;
 }

@@ -7,6 +7,7 @@
 #include "meter/work.h"
 #include "persona/needs.h"
 #include "price/price.h"
+#include "record/subject.h"
 
 /* One command, as it is known before the wait. */
 struct entry {
@@ -17,6 +18,7 @@ struct entry {
     struct injection injection;
     const struct needs *needs; /* NULL on a TPM 1.2 */
     const struct need *unmet;  /* for which the persona refused the command, or NULL */
+    struct subject subject;
     bool new_settings;
 };
 
@@ -29,8 +31,14 @@ struct delivery {
 /* Call before swtpm drops its privileges. */
 void trace_open(void);
 
-void trace_start(const struct settings *settings, enum tpm_version tpm_version,
-                 uint32_t libtpms_version);
+void trace_describe(const struct settings *settings, enum tpm_version tpm_version,
+                    uint32_t libtpms_version);
+
+/*
+ * Replaces an earlier trace with the header. Call it once swtpm serves, so that a swtpm that fails
+ * to start destroys nothing. Later calls do nothing.
+ */
+void trace_begin(void);
 
 /* A line is prepared before the wait, so that little is left to do between deadline and reply. */
 void trace_prepare(const struct settings *settings, const struct entry *entry);

@@ -5,6 +5,7 @@
 
 #include "extension/state.h"
 #include "meter/meter.h"
+#include "setup/setup.h"
 #include "swtpm/intercept.h"
 #include "swtpm/refuse.h"
 
@@ -55,6 +56,7 @@ TPM_RESULT swtpm_register_callbacks(const struct libtpms_callbacks *callbacks)
     if (size > sizeof swtpm)
         refuse("this swtpm has callbacks that the plugin does not know; rebuild the plugin");
     memcpy(&swtpm, callbacks, size);
+    setup_attach(&swtpm);
     extension_state_attach(&swtpm);
 
     struct libtpms_callbacks metered = swtpm;

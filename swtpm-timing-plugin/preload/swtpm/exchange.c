@@ -8,6 +8,7 @@
 #include "common/tpm2.h"
 #include "swtpm/intercept.h"
 
+#define MAX_WORDS 3
 #define CALLERS_FRAME_SIZE (64 << 10)
 
 /*
@@ -27,6 +28,26 @@ TPM_RESULT exchange_run_in_libtpms(struct exchange *exchange)
                                             (unsigned char *)exchange->request.data,
                                             (uint32_t)exchange->request.size);
     return exchange->result;
+}
+
+struct bytes exchange_ask(uint32_t code, size_t count, const uint32_t *words)
+{
+    static unsigned char *response;
+    static uint32_t capacity;
+    uint32_t size = 0;
+    uint8_t command[HEADER_SIZE + 4 * MAX_WORDS];
+    struct exchange own = {{command, HEADER_SIZE + 4 * count}, &response, &size, &capacity, 0, 0};
+
+    put_number(command, 2, TPM2_ST_NO_SESSIONS);
+    put_number(command + SIZE_OFFSET, 4, (uint32_t)own.request.size);
+    put_number(command + CODE_OFFSET, 4, code);
+    for (size_t i = 0; i < count; i++)
+        put_number(command + HEADER_SIZE + 4 * i, 4, words[i]);
+    exchange_run_in_libtpms(&own);
+    struct bytes reply = exchange_response(&own);
+    if (wire_code(reply) || !take(&reply, HEADER_SIZE).data)
+        return (struct bytes){NULL, 0};
+    return reply;
 }
 
 void exchange_substitute(struct exchange *exchange, struct bytes response)

@@ -21,6 +21,12 @@ bool exchange_is_swtpms_own(const struct exchange *exchange);
 
 TPM_RESULT exchange_run_in_libtpms(struct exchange *exchange);
 
+/*
+ * Sends libtpms a TPM 2.0 command of our own, whose parameters are 32-bit words. Returns what
+ * follows the header, until the next call; or no data if the command failed.
+ */
+struct bytes exchange_ask(uint32_t code, size_t count, const uint32_t *words);
+
 /* Answers in libtpms's place. */
 void exchange_substitute(struct exchange *exchange, struct bytes response);
 

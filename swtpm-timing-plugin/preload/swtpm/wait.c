@@ -57,8 +57,16 @@ int64_t wait_arrival_ns(void)
     return arrival_ns;
 }
 
-void wait_init(void)
+int wait_client_fd(void)
 {
+    return swtpm_fds[DATA_CLIENT];
+}
+
+static void (*poll_callback)(void);
+
+void wait_init(void (*on_poll)(void))
+{
+    poll_callback = on_poll;
     prctl(PR_SET_TIMERSLACK, 1UL);
 }
 
@@ -93,6 +101,7 @@ EXPORT int poll(struct pollfd *fds, nfds_t nfds, int timeout)
     if (nfds != SLOT_COUNT)
         return REAL(poll)(fds, nfds, timeout);
 
+    poll_callback();
     /* swtpm leaves a listener out while it has a client; remember it all the same. */
     for (int slot = 0; slot < SLOT_COUNT; slot++) {
         if (fds[slot].fd >= 0 || slot == DATA_CLIENT || slot == CONTROL_CLIENT)

@@ -13,13 +13,18 @@ from swtpm_timing.errors import InputError
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[TextIO]:
-    """Yield a new text file, which takes the place of `path` once the block has succeeded."""
+def replacing(path: Path, *, private: bool = False) -> Iterator[TextIO]:
+    """Yield a new text file, which takes the place of `path` once the block has succeeded.
+
+    Only its owner can read a `private` one. No file becomes more open than the one it replaces.
+    """
     in_place = path.exists() and not path.is_file()  # /dev/stdout, or a pipe
     target = path.resolve()
-    partial = path if in_place else target.with_name(f".{target.name}.{os.getpid()}")
+    partial = path if in_place else target.with_name(f".{target.name}.{os.urandom(4).hex()}")
     try:
-        file = partial.open("w", encoding="utf-8", newline="")
+        mode = (0o600 if private else 0o666) & (path.stat().st_mode if path.exists() else 0o777)
+        flags = os.O_WRONLY | (0 if in_place else os.O_CREAT | os.O_EXCL)
+        file = os.fdopen(os.open(partial, flags, mode), "w", encoding="utf-8", newline="")
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
     try:
@@ -34,7 +39,7 @@ def replacing(path: Path) -> Iterator[TextIO]:
 
 def write(path: Path, content: bytes, mode: int) -> None:
     """Replace a file by renaming, so that whoever has it open or opens it sees a whole one."""
-    with replacing(path) as file:
+    with replacing(path, private=True) as file:
         file.buffer.write(content)
         os.fchmod(file.fileno(), mode)
 
@@ -53,3 +58,24 @@ def write_csv(file: TextIO, headers: Sequence[str], rows: Iterable[Sequence[obje
 def _as_text(cell: object) -> object:
     is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{cell}" if is_formula else cell
+
+
+def make_private(path: Path) -> None:
+    """Let only the user read a kept file or folder."""
+    path.chmod(0o700 if path.is_dir() else 0o600)
+    hand_over(path)
+
+
+def hand_over(path: Path) -> None:
+    """Under sudo, give a result, or a folder of them, to the user who typed it."""
+    if os.geteuid() == 0 and "SUDO_UID" in os.environ and (path.is_dir() or path.is_file()):
+        for one in (path, *path.rglob("*")):
+            os.lchown(one, int(os.environ["SUDO_UID"]), int(os.environ.get("SUDO_GID", "-1")))
+
+
+def make_folder(path: Path) -> None:
+    """Make a folder for results. One that exists keeps its owner."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        hand_over(path)

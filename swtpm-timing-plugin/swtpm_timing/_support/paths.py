@@ -6,12 +6,14 @@ PACKAGE = Path(__file__).resolve().parents[1]
 
 # Holds a copy of each of the source tree's data folders, such as `profiles`; see meson.build.
 DATA = PACKAGE / "data"
+EK_CA = DATA / "ek-ca.pem"
 
 MEASURE_MLDSA = PACKAGE / "lib" / "measure-mldsa"
 PRELOAD_LIBRARY = PACKAGE / "lib" / "libswtpm-timing.so"
 PRICE_LIBRARY = PACKAGE / "lib" / "libswtpm-timing-price.so"
 SAVE_WATCHER = PACKAGE / "lib" / "save-watcher"
 SHIM = PACKAGE / "lib" / "shim"
+SUPERVISOR = PACKAGE / "lib" / "supervisor"
 TCTI_LIBRARY = PACKAGE / "lib" / "libswtpm-timing-tcti.so"
 WRAPPER = PACKAGE / "lib" / "wrapper"
 

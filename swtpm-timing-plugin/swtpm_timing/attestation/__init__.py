@@ -4,9 +4,8 @@ See docs/scenarios.md#attestation.
 """
 
 from swtpm_timing.attestation.agent import Agent, AgentFailed, start
-from swtpm_timing.attestation.evidence import CertifiedKey, Identity, IdentityRequest, Quote
-from swtpm_timing.attestation.privacy_ca import PrivacyCa
-from swtpm_timing.attestation.verifier import Recipient, Verifier, digest, pcr_value
+from swtpm_timing.attestation.structures import CertifiedKey, Identity, IdentityRequest, Quote
+from swtpm_timing.attestation.verifier import PrivacyCa, Recipient, Verifier, digest, pcr_value
 
 __all__ = [
     "Agent",

@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from swtpm_timing._support.messages import tail
-from swtpm_timing.attestation import evidence
-from swtpm_timing.attestation.evidence import (
+from swtpm_timing.attestation import structures
+from swtpm_timing.attestation.structures import (
     CertifiedKey,
     Challenge,
     Identity,
@@ -117,18 +117,18 @@ class Agent:
             os.write(self._requests.fileno(), line.encode())
 
     def _reply(self, verb: str, count: int) -> list[bytes]:
-        with evidence.parsing(f"agent's reply to {verb}"):
-            results = evidence.results(self._line(verb))
+        with structures.parsing(f"agent's reply to {verb}"):
+            results = structures.results(self._line(verb))
             if len(results) != count:
                 raise ValueError(f"it has {len(results)} results, not {count}")
         return results
 
     def _line(self, verb: str) -> bytes:
         deadline, line = time.monotonic() + self._timeout_s, b""
-        while not line.endswith(b"\n") and len(line) <= evidence.MAX_REPLY_BYTES:
+        while not line.endswith(b"\n") and len(line) <= structures.MAX_REPLY_BYTES:
             if not select.select([self._replies], [], [], max(0, deadline - time.monotonic()))[0]:
                 raise Error(f"the agent did not answer {verb} within {self._timeout_s:g} s")
-            if not (more := os.read(self._replies.fileno(), evidence.MAX_REPLY_BYTES)):
+            if not (more := os.read(self._replies.fileno(), structures.MAX_REPLY_BYTES)):
                 raise Error(f"the agent ended during {verb}\n{self._console_tail()}".strip())
             line += more
         if line.startswith(b"failed "):
@@ -141,7 +141,7 @@ class Agent:
             self._process.wait(5)
         if not select.select([self._log], [], [], 0)[0]:
             return ""
-        log = os.read(self._log.fileno(), evidence.MAX_REPLY_BYTES)
+        log = os.read(self._log.fileno(), structures.MAX_REPLY_BYTES)
         return tail(log.decode(errors="replace"))
 
 

@@ -29,7 +29,7 @@ def profiles(_ctx: click.Context, param: click.Parameter, start: str) -> list[Co
 
 
 def extensions(_ctx: click.Context, param: click.Parameter, start: str) -> list[CompletionItem]:
-    from swtpm_timing.plugin import extension_files
+    from swtpm_timing.launch import extension_files
 
     return _matching(extension_files.names(), start, or_files="FILE" in (param.metavar or ""))
 

@@ -1,19 +1,21 @@
-"""The flags for the options of a timed TPM."""
+"""The flags and arguments that several commands share."""
 
 import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 from click.core import ParameterSource
 
 from swtpm_timing.cli import completion
 from swtpm_timing.faults import Fault
-from swtpm_timing.options import Option
-from swtpm_timing.plugin.settings import OPTIONS
+from swtpm_timing.options import OPTIONS, Option
 
 _Command = Callable[..., None]
+
+
+_AnyCommand = TypeVar("_AnyCommand", bound=Callable[..., None])
 
 
 def option_flags(options: Mapping[str, Option] = OPTIONS) -> Callable[[_Command], _Command]:
@@ -75,10 +77,24 @@ fault_flag = click.option(
     type=Fault.from_spec,
     multiple=True,
     metavar="SPEC",
-    help="COMMAND, then ,stall_ms=N or ,answer=retry or ,extend_pcr=N; add ,nth=N or"
-    " ,probability=P or ,for_ms=T.",
+    help="COMMAND, then ,stall_ms=N or ,answer=retry or ,answer=0x101 or ,extend_pcr=N;"
+    " add ,nth=N or ,probability=P or ,for_ms=T or ,until=reset.",
 )
 
 traces_argument = click.argument(
     "files", metavar="TRACE...", nargs=-1, required=True, type=click.Path(path_type=Path)
 )
+
+
+def profile_output(command: _AnyCommand) -> _AnyCommand:
+    """Give a command the parameters `output` and `force`."""
+    output = click.option(
+        "-o",
+        "--output",
+        required=True,
+        metavar="FILE",
+        type=click.Path(path_type=Path),
+        help="Where to write the profile, such as my-chip.toml.",
+    )
+    force = click.option("--force", is_flag=True, help="Replace FILE if it exists.")
+    return output(force(command))

@@ -1,7 +1,7 @@
 """What-if TPMs: new commands, written in Python. docs/extensions.md has a tutorial."""
 
 from swtpm_timing.extension.api import Extension, Request, Tpm
+from swtpm_timing.extension.blocks import Reason, Refusal
 from swtpm_timing.extension.keys import RsaKey, Scheme, SigningKey
-from swtpm_timing.extension.refusals import Reason, Refusal
 
 __all__ = ["Extension", "Reason", "Refusal", "Request", "RsaKey", "Scheme", "SigningKey", "Tpm"]

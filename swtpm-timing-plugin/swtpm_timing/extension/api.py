@@ -5,8 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from swtpm_timing.errors import InputError
-from swtpm_timing.extension.blocks import Blocks
-from swtpm_timing.extension.refusals import Reason, Refusal
+from swtpm_timing.extension.blocks import Blocks, Reason, Refusal
 from swtpm_timing.pricing import COMMANDS
 from swtpm_timing.tpm import tpm2, tpm12
 from swtpm_timing.tpm.connection import HEADER_SIZE, code_of

@@ -1,7 +1,9 @@
 """Keys, and the cryptography behind the building blocks. Nothing here is metered."""
 
+import ctypes
 import functools
 import secrets
+from ctypes import c_char_p, c_size_t
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,8 +12,15 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa, utils
 
-from swtpm_timing.extension import mldsa
+from swtpm_timing._support import paths
 from swtpm_timing.tpm.public_rsa import EXPONENT
+
+PLAIN = "plain"
+SEED_SIZE, PUBLIC_SIZE, PRIVATE_SIZE, SIGNATURE_SIZE = 32, 1312, 2560, 2420
+
+chosen = PLAIN
+"""The variant that the TPM's profile asks for. The runner sets it before each command."""
+
 
 Scheme = Literal["p256", "ed25519", "mldsa44"]
 
@@ -19,6 +28,39 @@ Scheme = Literal["p256", "ed25519", "mldsa44"]
 _ECDSA = ec.ECDSA(hashes.SHA256())
 _SECRET_SIZE = 32
 _RELEASE = int(cryptography.__version__.partition(".")[0])  # Debian 12 has 38
+
+
+@functools.cache
+def _library(variant: str) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(paths.MLDSA_LIBRARIES[variant]))
+    library.mldsa_generate.argtypes = [c_char_p] * 3
+    library.mldsa_sign.argtypes = [c_char_p, c_char_p, c_char_p, c_size_t, c_char_p]
+    library.mldsa_verify.argtypes = [c_char_p, c_size_t] * 3
+    library.mldsa_generate.restype = library.mldsa_sign.restype = None
+    library.mldsa_verify.restype = ctypes.c_bool
+    return library
+
+
+def generate(variant: str, seed: bytes) -> tuple[bytes, bytes]:
+    """Return the public key and the private key."""
+    if len(seed) != SEED_SIZE:
+        raise ValueError(f"a seed has {SEED_SIZE} bytes")
+    public, private = map(ctypes.create_string_buffer, (PUBLIC_SIZE, PRIVATE_SIZE))
+    _library(variant).mldsa_generate(public, private, seed)
+    return public.raw, private.raw
+
+
+def mldsa_sign(variant: str, private: bytes, message: bytes, random: bytes) -> bytes:
+    if (len(private), len(random)) != (PRIVATE_SIZE, SEED_SIZE):
+        raise ValueError("the private key or the randomness has a wrong size")
+    signature = ctypes.create_string_buffer(SIGNATURE_SIZE)
+    _library(variant).mldsa_sign(signature, private, bytes(message), len(message), random)
+    return signature.raw
+
+
+def mldsa_verifies(variant: str, public: bytes, message: bytes, signature: bytes) -> bool:
+    parts = (part for whole in (public, message, signature) for part in (bytes(whole), len(whole)))
+    return bool(_library(variant).mldsa_verify(*parts))
 
 
 @dataclass(frozen=True)
@@ -39,7 +81,7 @@ class SigningKey:
     @property
     def public(self) -> bytes:
         if self.scheme == "mldsa44":
-            return _mldsa_keys(self.secret, mldsa.chosen)[0]
+            return _mldsa_keys(self.secret, chosen)[0]
         key = _private(self).public_key()
         if isinstance(key, ec.EllipticCurvePublicKey):
             point = serialization.PublicFormat.UncompressedPoint
@@ -77,8 +119,8 @@ def new_signing_key(scheme: Scheme) -> SigningKey:
 
 def sign(key: SigningKey, message: bytes) -> bytes:
     if key.scheme == "mldsa44":
-        packed = _mldsa_keys(key.secret, mldsa.chosen)[1]
-        return mldsa.sign(mldsa.chosen, packed, message, secrets.token_bytes(mldsa.SEED_SIZE))
+        packed = _mldsa_keys(key.secret, chosen)[1]
+        return mldsa_sign(chosen, packed, message, secrets.token_bytes(SEED_SIZE))
     private = _private(key)
     if isinstance(private, ec.EllipticCurvePrivateKey):
         halves = utils.decode_dss_signature(private.sign(message, _ECDSA))
@@ -88,7 +130,7 @@ def sign(key: SigningKey, message: bytes) -> bytes:
 
 def verifies(scheme: Scheme, public: bytes, message: bytes, signature: bytes) -> bool:
     if scheme == "mldsa44":
-        return mldsa.verifies(mldsa.chosen, public, message, signature)
+        return mldsa_verifies(chosen, public, message, signature)
     try:
         if scheme == "p256":
             r, s = map(int.from_bytes, (signature[:_SECRET_SIZE], signature[_SECRET_SIZE:]))
@@ -110,4 +152,4 @@ def _private(key: SigningKey) -> ec.EllipticCurvePrivateKey | ed25519.Ed25519Pri
 
 @functools.lru_cache(maxsize=16)
 def _mldsa_keys(seed: bytes, variant: str) -> tuple[bytes, bytes]:
-    return mldsa.generate(variant, seed)
+    return generate(variant, seed)

@@ -1,24 +1,24 @@
-"""KVM or TCG. /dev/kvm may open and still not run a guest, so a kernel is booted to find out."""
+"""KVM or TCG. /dev/kvm may open and still be far slower than emulation, so both boot firmware."""
 
 import os
+import time
 from pathlib import Path
 
 from swtpm_timing._support import processes
 from swtpm_timing._support.messages import Progress
 from swtpm_timing.errors import InputError
-from swtpm_timing.guests import cache, images, steps
+from swtpm_timing.guests import cache, steps
+from swtpm_timing.virt.lab import qemu_account
 
 VARIABLE = "SWTPM_TIMING_ACCELERATOR"
 QEMU = "qemu-system-x86_64"
 
-_PROBE_S = 8
+_TCG_S = 30
+_KVM_START_S = 0.5  # what making a VM may cost KVM, beyond TCG
 
 
-def choose(kernel: Path, progress: Progress) -> str:
-    """Return "kvm" or "tcg". The answer is kept until the host reboots.
-
-    A user's own image has no `kernel` to try, so the base image's stands in.
-    """
+def choose(progress: Progress) -> str:
+    """Return "kvm" or "tcg". The answer is kept until the host reboots."""
     if chosen := os.environ.get(VARIABLE, "").lower():
         if chosen not in ("kvm", "tcg"):
             raise InputError(f"{VARIABLE} must be kvm or tcg, not {chosen!r}")
@@ -27,22 +27,25 @@ def choose(kernel: Path, progress: Progress) -> str:
         return "tcg"
 
     def probe(folder: Path) -> None:
-        tried = kernel if kernel.exists() else images.build(progress=progress).folder / "vmlinuz"
-        progress(f"Trying whether KVM works here, for at most {_PROBE_S} s")
-        (folder / "answer").write_text("kvm" if boots(tried, "kvm", _PROBE_S) else "tcg")
+        progress("Trying whether KVM works here")
+        start = time.monotonic()
+        boots("tcg", _TCG_S)
+        within_s = 2 * (time.monotonic() - start) + _KVM_START_S
+        (folder / "answer").write_text("kvm" if boots("kvm", within_s) else "tcg")
 
     boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
     return (cache.entry("accelerator", [boot_id], probe, progress) / "answer").read_text()
 
 
-def boots(kernel: Path, accelerator: str, within_s: float) -> bool:
-    """Say whether a kernel with no disk gets as far as looking for one."""
-    command: list[str | Path] = [
+def boots(accelerator: str, within_s: float) -> bool:
+    """Say whether a machine with no disk gets as far as looking for one."""
+    command = [
         *(*steps.KILLED_WITH_PARENT, QEMU, "-accel", accelerator, "-cpu", "max", "-m", "256"),
-        *("-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot"),
-        *("-kernel", kernel, "-append", "console=ttyS0 quiet panic=-1"),
+        *("-nodefaults", "-display", "none", "-machine", "graphics=off", "-serial", "stdio"),
+        *("-no-reboot", "-boot", "reboot-timeout=0"),
     ]
+    user = None if os.geteuid() else qemu_account()
     try:
-        return "Unable to mount root fs" in processes.run(command, timeout_s=within_s).stdout
+        return "No bootable" in processes.run(command, timeout_s=within_s, user=user).stdout
     except processes.TimedOutError:
         return False

@@ -2,23 +2,30 @@
 
 import fcntl
 import hashlib
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from swtpm_timing._support import file_cache
 from swtpm_timing._support.messages import Progress
 
-VARIABLE = file_cache.CACHE_VARIABLE
+VARIABLE = "SWTPM_TIMING_CACHE"
 KEEP_UNUSED_S = 30 * 24 * 3600
 
 # Part of every key. Raise it when the same inputs come to give another entry.
-_FORMAT = 1
+_FORMAT = 2
 
 
 def folder() -> Path:
-    return Path(file_cache.cache_folder())
+    usual = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get(VARIABLE) or f"{usual}/swtpm-timing").absolute()
+
+
+def entries() -> Path:
+    # They hold ssh keys, and for a time whole root file systems.
+    (path := folder() / "entries").mkdir(mode=0o700, parents=True, exist_ok=True)
+    return path
 
 
 def contents(root: Path) -> list[tuple[str, str]]:
@@ -41,11 +48,8 @@ def entry(
     makes it while the others wait.
     """
     key = hashlib.sha256(repr([_FORMAT, *inputs]).encode()).hexdigest()[:16]
-    entries = folder() / "entries"
-    path = entries / f"{name}-{key}"
+    path = entries() / f"{name}-{key}"
     if not path.is_dir():
-        # Entries hold ssh keys, and for a time whole root file systems.
-        entries.mkdir(mode=0o700, parents=True, exist_ok=True)
         with Path(f"{path}.lock").open("w") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -54,7 +58,7 @@ def entry(
                 fcntl.flock(lock, fcntl.LOCK_EX)
             if not path.is_dir():
                 _make(path, make)
-                _drop_unused(entries)
+                _drop_unused()
     path.touch()
     return path
 
@@ -70,8 +74,8 @@ def _make(path: Path, make: Callable[[Path], None]) -> None:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _drop_unused(entries: Path) -> None:
-    for lock in entries.glob("*.lock"):
+def _drop_unused() -> None:
+    for lock in entries().glob("*.lock"):
         path = lock.with_suffix("")
         if path.is_dir() and path.stat().st_mtime < time.time() - KEEP_UNUSED_S:
             # Renamed first, so that nobody finds half of it.

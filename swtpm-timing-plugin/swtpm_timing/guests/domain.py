@@ -1,7 +1,14 @@
-"""The domain XML of a guest: what is fixed when it boots, and what each restore sets again."""
+"""The domain XML of a guest: what is fixed when it boots, and what each restore sets again.
 
+eth0 only takes connections that the host forwards to it. eth1 is on a link between the guests of
+one run: a hub in the first guest's QEMU, with a wire (two UDP ports on 127.0.0.1) to each other.
+"""
+
+import socket
 import uuid
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
@@ -9,11 +16,14 @@ from xml.etree.ElementTree import Element, SubElement
 from swtpm_timing._support import paths
 from swtpm_timing.guests import images
 from swtpm_timing.guests.images import Image
-from swtpm_timing.guests.network import Link
+
+HOST_NETDEV = "host"
+
 
 TEMPLATE = paths.DATA / "vm-images" / "domain.xml"
 DISK = "disk.qcow2"
 CONSOLE = "console.log"
+IMAGE = "image"  # the image's folder, wherever the cache is
 ESP = "esp"  # a folder, which QEMU shows as a FAT disk
 OVMF = Path("/usr/share/ovmf/OVMF.fd")
 NVRAM = "nvram.fd"
@@ -28,6 +38,61 @@ FLASH = {
 
 _QEMU = "{http://libvirt.org/schemas/domain/qemu/1.0}"
 ElementTree.register_namespace("qemu", _QEMU.strip("{}"))
+
+
+@dataclass(frozen=True)
+class Link:
+    """One guest's end of the link. The default is a link to nobody."""
+
+    address: str | None = None
+    addresses: Mapping[str, str] = field(default_factory=dict)  # of all guests, by name
+    wires: Sequence[tuple[int, int]] = ()  # our port, their port
+    has_card: bool = True  # A boot may wait for an address on every card, and eth1 gets none.
+
+    def qemu_arguments(self) -> list[str]:
+        arguments = [
+            *("-netdev", f"user,id={HOST_NETDEV},restrict=on,ipv6=off"),
+            *("-device", f"virtio-net-pci,netdev={HOST_NETDEV},addr=0x10,romfile="),
+        ]
+        if self.has_card:
+            arguments += ["-netdev", "hubport,id=link,hubid=0"]
+            arguments += ["-device", "virtio-net-pci,netdev=link,addr=0x11,romfile="]
+        for ours, theirs in self.wires:
+            ends = f"localaddr=127.0.0.1:{ours},udp=127.0.0.1:{theirs}"
+            arguments += ["-netdev", f"socket,id=wire{ours},{ends}"]
+            arguments += ["-netdev", f"hubport,id=port{ours},hubid=0,netdev=wire{ours}"]
+        return arguments
+
+    def guest_commands(self) -> list[str]:
+        if self.address is None:
+            return []
+        mac = "52:54:" + socket.inet_aton(self.address).hex(":")
+        return [
+            f"ip link set eth1 address {mac} up",
+            f"ip address add {self.address}/24 dev eth1",
+            *(f"echo {address} {name} >>/etc/hosts" for name, address in self.addresses.items()),
+        ]
+
+
+def links(names: Sequence[str]) -> dict[str, Link]:
+    """Join guests. The first is 10.0.3.1, the second 10.0.3.2, and each knows all by name."""
+    if len(names) == 1:
+        return {names[0]: Link()}
+    addresses = {name: f"10.0.3.{number}" for number, name in enumerate(names, 1)}
+    ports = _free_udp_ports(2 * len(names[1:]))
+    from_hub = list(zip(ports[::2], ports[1::2], strict=True))
+    wires = [from_hub, *([(theirs, ours)] for ours, theirs in from_hub)]
+    return {
+        name: Link(addresses[name], addresses, own) for name, own in zip(names, wires, strict=True)
+    }
+
+
+def _free_udp_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        held = [stack.enter_context(socket.socket(type=socket.SOCK_DGRAM)) for _ in range(count)]
+        for one in held:
+            one.bind(("127.0.0.1", 0))
+        return [one.getsockname()[1] for one in held]
 
 
 @dataclass(frozen=True)
@@ -52,8 +117,6 @@ def new(hardware: Hardware, accelerator: str) -> Element:
         "name": hardware.name,
         "uuid": uuid.uuid4(),
         "memory": hardware.memory_mib,
-        "os/kernel": hardware.image.folder / "vmlinuz",
-        "os/initrd": hardware.image.folder / "initrd.img",
         "os/cmdline": f"{domain.findtext('os/cmdline')} {hardware.kernel_arguments}".strip(),
     }.items():
         _child(domain, path).text = str(text)
@@ -71,19 +134,23 @@ def remove_tpm(domain: Element) -> None:
 
 def place(domain: Element, folder: Path, link: Link, timing: Element | None) -> None:
     """Give a new or saved VM this run's files, link and <tpm:timing> element."""
-    _child(domain, "devices/disk/source").set("file", str(folder / DISK))
+    disks = (DISK, f"{IMAGE}/{images.SEED}")
+    for disk, name in zip(domain.iterfind("devices/disk[@type='file']"), disks, strict=False):
+        _child(disk, "source").set("file", str(folder / name))
+        disk[:] = [part for part in disk if part.tag != "backingStore"]
     for source in domain.iterfind("devices/disk[@type='dir']/source"):
         source.set("dir", str(folder / ESP))
     for source in domain.iterfind("devices/*[@type='file']/source[@append]"):
         source.set("path", str(folder / CONSOLE))
-    for nvram in domain.iterfind("os/nvram"):
-        nvram.text = str(folder / NVRAM)
+    files = {"nvram": NVRAM, "kernel": f"{IMAGE}/vmlinuz", "initrd": f"{IMAGE}/initrd.img"}
+    for part in domain.iterfind("os/*"):
+        if part.tag in files:
+            part.text = str(folder / files[part.tag])
     command_line = _child(domain, f"{_QEMU}commandline")
     command_line.clear()
     for argument in link.qemu_arguments():
         SubElement(command_line, f"{_QEMU}arg", value=argument)
-    for booted_with in domain.findall("metadata"):
-        domain.remove(booted_with)
+    domain[:] = [part for part in domain if part.tag not in ("metadata", "seclabel")]
     if timing is not None:
         SubElement(domain, "metadata").append(timing)
 
@@ -112,7 +179,7 @@ def _boot_from_disk(domain: Element, image: Image) -> None:
     if image.has(images.SEED):
         seed = SubElement(devices, "disk", type="file", device="disk")
         SubElement(seed, "driver", name="qemu", type="raw")
-        SubElement(seed, "source", file=str(image.folder / images.SEED))
+        SubElement(seed, "source")
         SubElement(seed, "target", dev="vdb", bus="virtio")
         SubElement(seed, "readonly")
     if credentials := image.text(images.CREDENTIALS).splitlines():

@@ -8,14 +8,18 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from swtpm_timing._support import processes
 from swtpm_timing._support.messages import tail
 from swtpm_timing.errors import Error
 from swtpm_timing.faults import Fault
-from swtpm_timing.guests import domain, network
+from swtpm_timing.guests import domain
 from swtpm_timing.guests.ssh import Ssh
-from swtpm_timing.guests.virsh import virsh
-from swtpm_timing.virt import live
+from swtpm_timing.virt import attachment
 from swtpm_timing.virt.connection import connect
+from swtpm_timing.virt.lab import Lab
+
+_TIMEOUT_S = 180
+
 
 TIMEOUT_S = 300.0
 
@@ -30,13 +34,19 @@ _REFUSED_S = 90  # sshd may start before the key is there, or before users may l
 _POWER_OFF_S = 300
 
 
+def virsh(uri: str, verb: str, *arguments: str | Path) -> str:
+    """Run one command and return what it prints."""
+    command = ["virsh", "--quiet", "--connect", uri, verb, *arguments]
+    return processes.output(command, title=f"virsh {verb}", timeout_s=_TIMEOUT_S)
+
+
 class Guest:
     """A VM that `machines` started. Nothing here waits for it longer than `timeout_s`."""
 
     def __init__(
-        self, uri: str, hardware: domain.Hardware, folder: Path, timeout_s: float = TIMEOUT_S
+        self, lab: Lab, hardware: domain.Hardware, folder: Path, timeout_s: float = TIMEOUT_S
     ) -> None:
-        self.uri = uri
+        self.lab, self.uri = lab, lab.uri
         self.hardware = hardware
         self.folder = folder  # on the host; goes with the VM
         self.console = folder / domain.CONSOLE
@@ -70,7 +80,7 @@ class Guest:
         """Return a port on the host's 127.0.0.1 that leads to a TCP port of the guest."""
         if guest_port not in self._ports:
             # The kernel picks the port and QEMU holds it, so no other process can take it.
-            self._monitor(f"hostfwd_add {network.HOST_NETDEV} tcp:127.0.0.1:0-:{guest_port:d}")
+            self._monitor(f"hostfwd_add {domain.HOST_NETDEV} tcp:127.0.0.1:0-:{guest_port:d}")
             row = rf"HOST_FORWARD\]\s+\d+\s+127\.0\.0\.1\s+(\d+)\s+\S+\s+{guest_port}\s"
             found = re.search(row, self._monitor("info usernet"))
             if not found:
@@ -83,7 +93,7 @@ class Guest:
         faults = tuple(map(Fault.from_spec, specs))
         with connect(self.uri) as connection:
             vm = connection.lookupByName(self.hardware.name)
-            live.change(vm, lambda settings: replace(settings, faults=faults))
+            attachment.change(vm, lambda settings: replace(settings, faults=faults))
 
     def power_on(self) -> None:
         """Start a machine that has run nothing yet, and wait for its boot."""

@@ -1,26 +1,32 @@
 """Guest images, in three cached stages: mmdebstrap's tree, the base image, and layers over it."""
 
+import hashlib
 import json
-import os
 import shutil
 import subprocess
 import sys
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from swtpm_timing._support import paths
+from swtpm_timing._support import outfile, paths, processes
 from swtpm_timing._support.messages import Progress, quiet
-from swtpm_timing._support.stock import SYSTEM_PATH
+from swtpm_timing._support.system import SYSTEM_PATH, system_tool
 from swtpm_timing.errors import Error
 from swtpm_timing.guests import cache, mirror, steps
+from swtpm_timing.guests.mirror import inside
 
 RECIPES = paths.DATA / "vm-images"
 DEFAULT_BASE = "debian-12"
 SUITES = {DEFAULT_BASE: mirror.SUITE, "debian-13": "trixie"}
 RECIPE = RECIPES / DEFAULT_BASE  # all bases share its dpkg.cfg and root/
 ANSIBLE = paths.DATA / "ansible"
+
+BUILD = "build"  # differs between two builds, whose disks do
+PACKAGES = "packages.txt"
+DPKG_QUERY = ("dpkg-query", "--show", "--showformat=${binary:Package} ${Version}\\n")
 
 # Files that only some images have.
 KEY = "id_ed25519"  # the private key that logs in
@@ -31,6 +37,9 @@ USER = "user"  # who logs in, if not root
 SEED = "seed.img"  # for cloud-init
 CREDENTIALS = "credentials"  # for systemd: a line for each string of SMBIOS
 
+FOR_QEMU = (".", "disk.raw", "vmlinuz", "initrd.img", SEED)
+
+_KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 _DISK_SIZE = "4G"  # sparse
 _FOR_HOSTS = ("host.yml", "roles/swtpm_timing_host/")
 _SSH_FILES = (KEY, "known_hosts")
@@ -44,8 +53,12 @@ class Image:
 
     @property
     def digest(self) -> str:
-        """The SHA-256 of the image's files as a tar archive. It differs between two builds."""
+        """The SHA-256 of its recipe and its packages' versions, or of a user's own disk."""
         return (self.folder / "digest").read_text()
+
+    @property
+    def build(self) -> str:
+        return (self.folder / BUILD).read_text()
 
     @property
     def is_foreign(self) -> bool:
@@ -69,7 +82,7 @@ class Image:
 
     def read(self, path: str) -> bytes:
         """Return a file as it was built, whatever a guest has done to its own copy of the disk."""
-        command: list[str | Path] = ["debugfs", "-R", f'cat "{path}"', "disk.raw"]
+        command: list[str | Path] = [system_tool("debugfs"), "-R", f'cat "{path}"', "disk.raw"]
         done = subprocess.run(command, cwd=self.folder, capture_output=True, check=False)
         # Its status is 0 even then. The first line of stderr is its version.
         if complaint := done.stderr.decode(errors="replace").partition("\n")[2].strip():
@@ -101,7 +114,7 @@ def build(layer: Layer | None = None, progress: Progress = quiet) -> Image:
     def make(folder: Path) -> None:
         playbooks = [ANSIBLE / "packages.yml"] if layer.packages else []
         playbooks += [layer.playbook] if layer.playbook else []
-        with _tree(base.folder, folder, progress) as root:
+        with _tree(base.folder, folder, inputs, progress) as root:
             if playbooks:
                 title = f"Provisioning {layer.name}"
                 _provision(title, root, layer.base, playbooks, layer.packages, progress)
@@ -111,8 +124,7 @@ def build(layer: Layer | None = None, progress: Progress = quiet) -> Image:
         for name in _SSH_FILES:
             shutil.copy(base.folder / name, folder)
 
-    inputs = [base.digest, list(layer.packages), list(layer.inputs)]
-    inputs += [layer.make_disk] if layer.make_disk else []
+    inputs = [base.digest, list(layer.packages), list(layer.inputs), layer.make_disk]
     return Image(cache.entry(f"image-{layer.name}", inputs, make, progress))
 
 
@@ -120,11 +132,10 @@ def _base(name: str, progress: Progress) -> Image:
     recipe = RECIPES / name
 
     def make(folder: Path) -> None:
-        with _tree(_bootstrap(name, progress), folder, progress) as root:
-            overlay = ["cp", "-rT", "--no-preserve=mode", f"{RECIPE}/root", str(root)]
-            steps.run("Copying the guest's settings", overlay, quiet)
+        with _tree(_bootstrap(name, progress), folder, inputs, progress) as root:
+            _copy_into(root, RECIPE / "root")
             configure = ["chroot", str(root), "sh", "-c", (recipe / "configure").read_text()]
-            steps.run("Configuring the guest", configure, progress)
+            steps.run("Configuring the guest", configure, progress, root)
             _make_ssh_keys(root, folder)
             title = "Installing TrouSerS and tpm2-tools with Ansible"
             _provision(title, root, name, [ANSIBLE / "guest.yml"], (), progress)
@@ -140,15 +151,19 @@ def _bootstrap(name: str, progress: Progress) -> Path:
     packages = [line for line in lines if line and not line.startswith("#")]
 
     def make(folder: Path) -> None:
-        _require_root()
+        steps.require_namespaces()
+        sources = mirror.sources(suite)
         settings = folder / "apt.conf"
         settings.write_text(mirror.apt_settings())
         command: list[str | Path] = [
             *("env", f"TMPDIR={folder}", "mmdebstrap", "--mode=root", "--variant=apt"),
+            *("--format=tar", f"--keyring={_KEYRING}"),
             *("--architectures=amd64", f"--include={','.join(packages)}"),
             *(f"--dpkgopt={RECIPE / 'dpkg.cfg'}", f"--aptopt={settings}"),
             '--customize-hook=rm "$1"/etc/apt/apt.conf.d/99mmdebstrap',
-            *(suite, f"{folder}/root.tar", *mirror.sources(suite)),
+            # The host's addresses may hold a password.
+            *(['--customize-hook=: >"$1"/etc/apt/sources.list'] if sources else []),
+            *(suite, f"{folder}/root.tar", *sources),
         ]
         steps.run(
             f"Building a {name.replace('-', ' ').title()} guest with mmdebstrap, once",
@@ -162,30 +177,60 @@ def _bootstrap(name: str, progress: Progress) -> Path:
 
 
 @contextmanager
-def _tree(parent: Path, folder: Path, progress: Progress) -> Iterator[Path]:
+def _tree(
+    parent: Path, folder: Path, inputs: Sequence[object], progress: Progress
+) -> Iterator[Path]:
     """Unpack the parent's files for the caller to change, then make an image of them."""
-    _require_root()
+    steps.require_namespaces()
     root, archive = folder / "root", folder / "root.tar"
     root.mkdir()
     tar: list[str | Path] = ["tar", "--numeric-owner", "--xattrs", "--xattrs-include=*", "-C", root]
-    steps.run("Unpacking the image", [*tar, "-xf", parent / "root.tar"], quiet)
-    yield root
-    steps.run("Packing the image", [*tar, "-cf", archive, "."], progress)
-    (folder / "digest").write_text(cache.file_digest(archive))
-    for name in ("vmlinuz", "initrd.img"):
-        shutil.copyfile(root / name, folder / name)
-    if not (folder / "disk.raw").exists():
-        mkfs: list[str | Path] = ["mke2fs", "-q", "-t", "ext4", "-O", "^has_journal", "-d", root]
-        steps.run("Making the disk", [*mkfs, folder / "disk.raw", _DISK_SIZE], progress)
-    shutil.rmtree(root)
+    try:
+        steps.run(
+            "Unpacking the image", [*tar, "--exclude=./dev/*", "-xf", parent / "root.tar"], quiet
+        )
+        yield root
+        steps.run("Packing the image", [*tar, "-cf", archive, "."], progress)
+        packages = processes.output([*DPKG_QUERY, f"--admindir={inside(root, 'var/lib/dpkg')}"])
+        (folder / PACKAGES).write_text(packages)
+        (folder / "digest").write_text(
+            hashlib.sha256(repr([inputs, packages]).encode()).hexdigest()
+        )
+        (folder / BUILD).write_text(uuid.uuid4().hex)
+        for name in ("vmlinuz", "initrd.img"):
+            shutil.copyfile(inside(root, name), folder / name)
+        if not (folder / "disk.raw").exists():
+            mkfs: list[str | Path] = [
+                "mke2fs",
+                "-q",
+                "-t",
+                "ext4",
+                "-O",
+                "^has_journal",
+                "-d",
+                root,
+            ]
+            steps.run("Making the disk", [*mkfs, folder / "disk.raw", _DISK_SIZE], progress)
+    finally:
+        steps.run("Removing the tree", ["rm", "-rf", root], quiet)  # Some files have other owners.
+
+
+def _copy_into(root: Path, overlay: Path) -> None:
+    for source in sorted(overlay.rglob("*")):
+        target = inside(root, source.relative_to(overlay))
+        if source.is_file():
+            outfile.write(target, source.read_bytes(), 0o644)
+        elif not target.exists():
+            target.mkdir()
+            target.chmod(0o755)
 
 
 def _make_own_disk(command: str, root: Path, folder: Path, progress: Progress) -> None:
     enter = ["unshare", "--mount-proc", f"--root={root}", "env", "-i", f"PATH={SYSTEM_PATH}"]
-    steps.run("Making the disk", [*enter, "sh", "-c", command], progress)
-    if not (root / "disk.raw").is_file():
+    steps.run("Making the disk", [*enter, "sh", "-c", command], progress, root)
+    if not (disk := inside(root, "disk.raw")).is_file():
         raise Error(f"`{command}` made no /disk.raw")
-    (root / "disk.raw").rename(folder / "disk.raw")
+    disk.rename(folder / "disk.raw")
     (folder / FIRMWARE).write_text("uefi")
 
 
@@ -200,30 +245,22 @@ def _provision(
     variables: dict[str, object] = {"ansible_connection": "tree", "ansible_host": str(root)}
     if packages:
         variables["debian_packages_names"] = list(packages)
-    no_daemons = root / "usr/sbin/policy-rc.d"
-    no_daemons.write_text("#!/bin/sh\nexit 101\n")
-    no_daemons.chmod(0o755)
     # Ansible's temporary files land beside the tree, and go with it if the build is cut short.
     program = ["env", f"TMPDIR={root.parent}", sys.executable, "-Pm", f"{__package__}.playbooks"]
-    with mirror.reachable_from(root, SUITES[base]):
-        steps.run(title, [*program, json.dumps(variables), *playbooks], progress)
-    no_daemons.unlink()
+    no_daemons = mirror.lent(root, "usr/sbin/policy-rc.d", b"#!/bin/sh\nexit 101\n", 0o755)
+    with no_daemons, mirror.reachable_from(root, SUITES[base]):
+        steps.run(title, [*program, json.dumps(variables), *playbooks], progress, root)
 
 
 def new_key(folder: Path) -> str:
     """Give an image's folder a key for ssh, and return its public half."""
     keygen = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "swtpm-timing", "-f"]
-    steps.run("Making an ssh key", [*keygen, folder / KEY], quiet)
+    processes.output([*keygen, folder / KEY])
     return (folder / f"{KEY}.pub").read_text()
 
 
 def _make_ssh_keys(root: Path, folder: Path) -> None:
-    (root / "root/.ssh").mkdir(0o700, exist_ok=True)
-    (root / "root/.ssh/authorized_keys").write_text(new_key(folder))
-    host_key = (root / "etc/ssh/ssh_host_ed25519_key.pub").read_text()
+    inside(root, "root/.ssh").mkdir(0o700, exist_ok=True)
+    inside(root, "root/.ssh/authorized_keys").write_text(new_key(folder))
+    host_key = inside(root, "etc/ssh/ssh_host_ed25519_key.pub").read_text()
     (folder / "known_hosts").write_text(f"guest {host_key}")
-
-
-def _require_root() -> None:
-    if os.geteuid():
-        raise Error("building a guest image needs root: run this with sudo")

@@ -4,7 +4,11 @@ A guest whose boot is to be measured is shut down instead, and every run starts 
 """
 
 import hashlib
+import os
+import re
+import shlex
 import shutil
+import stat
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -14,27 +18,42 @@ from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from swtpm_timing._support import processes, requirements
+from swtpm_timing._support import outfile, paths, processes, system
 from swtpm_timing._support.messages import Progress, quiet
 from swtpm_timing.errors import Error
-from swtpm_timing.guests import accelerator, cache, domain, images, steps
-from swtpm_timing.guests.guest import TIMEOUT_S, Guest
-from swtpm_timing.guests.network import Link
-from swtpm_timing.guests.virsh import virsh
+from swtpm_timing.guests import accelerator, cache, domain, images
+from swtpm_timing.guests.domain import Link
+from swtpm_timing.guests.guest import TIMEOUT_S, Guest, virsh
+from swtpm_timing.launch import new_tpm
+from swtpm_timing.launch.settings import Settings
 from swtpm_timing.options import Options
-from swtpm_timing.plugin.counters import read as read_counters
-from swtpm_timing.plugin.settings import Settings
-from swtpm_timing.profiles import Profile, store, temporary
-from swtpm_timing.profiles.digests import persona_digest
-from swtpm_timing.virt import layout, status
+from swtpm_timing.profiles import Profile, store, toml_writer
+from swtpm_timing.profiles.model import persona_digest
+from swtpm_timing.virt import layout, metadata, status
 from swtpm_timing.virt.connection import connect
-from swtpm_timing.virt.domain import metadata
 from swtpm_timing.virt.lab import Lab
 from swtpm_timing.virt.layout import VmFiles
+from swtpm_timing.virt.status import read_counters as read_counters
 
 _MEMORY = "memory.save"
 _DEFINITION, _TPM = "domain.xml", "tpm"
 _EK_ISSUERS = ("issuercert.pem", "swtpm-localca-rootca-cert.pem")
+_LIST_PACKAGES = (
+    f"{{ {shlex.join(images.DPKG_QUERY)} || rpm -qa --qf '%{{NAME}} %{{EVR}}\\n' || pacman -Q ||"
+    r" apk info -v | sed -E 's/-([^-]*-r[0-9]+)$/ \1/'; } 2>/dev/null | sort"
+)
+
+MadeAs = tuple[Profile, Settings]
+"""What a guest's TPM is made and first booted under, if not stock swtpm."""
+
+
+def made_as(profile: Profile | None, settings: Settings) -> MadeAs | None:
+    """A kernel asks what the TPM has only once, so one that is to meet a persona boots under it."""
+    if not profile:
+        return None
+    has_persona, banks = bool(settings.persona_of(profile)), settings.options.pcr_banks
+    untimed = Settings(options=Options(mode="account", persona=has_persona, pcr_banks=banks))
+    return (profile, untimed) if has_persona or banks else None
 
 
 @dataclass(frozen=True)
@@ -49,6 +68,12 @@ class Saved:
     folder: Path
 
     @property
+    def packages(self) -> str:
+        """A line for each package in the guest, with its version. Empty if they are not known."""
+        own = self.folder / images.PACKAGES
+        return own.read_text() if own.exists() else self.hardware.image.text(images.PACKAGES)
+
+    @property
     def has_started(self) -> bool:
         return (self.folder / _MEMORY).exists() and not self.hardware.boot_loader
 
@@ -59,61 +84,74 @@ def saved(
     prepare: str = "",
     progress: Progress = quiet,
     stdin: bytes = b"",
-    persona_of: Profile | None = None,
+    made_as: MadeAs | None = None,
     *,
     powered_off: bool = False,
     boot: Callable[[Guest], object] | None = Guest.power_on,
     timeout_s: float = TIMEOUT_S,
 ) -> Saved:
-    """Return a guest that did `boot` on stock swtpm and ran the shell command `prepare` on `stdin`.
+    """Return a guest that did `boot`, untimed, and ran the shell command `prepare` on `stdin`.
 
-    A kernel asks what the TPM has only once, so one that is to meet a persona boots under it.
     One with a boot loader is there to have its boot measured, so it is saved before it starts.
     """
-    chosen = accelerator.choose(hardware.image.folder / "vmlinuz", progress)
+    chosen = accelerator.choose(progress)
     boot = None if hardware.boot_loader else boot
-    chip = persona_of if boot else None
 
     def make(folder: Path) -> None:
         verb = "Booting" if boot else "Making"
         progress(
             f"{verb} {hardware.name} with TPM {hardware.tpm_version} on {chosen.upper()}, once"
         )
-        untimed = Settings(options=Options(mode="account"), persona=True)
         with (
-            _scratch() as files,
-            timing_in(lab, chip, untimed) if chip else nullcontext() as timing,
+            folder_for(lab, hardware.image) as files,
+            timing_in(lab, *made_as) if made_as else nullcontext() as timing,
         ):
             xml = unbooted(hardware, chosen, files, timing)
+            if made_as and new_tpm.active_banks(made_as[1].persona_of(made_as[0]), made_as[1]):
+                for backend in xml.iterfind("devices/tpm/backend[active_pcr_banks]"):
+                    backend.remove(next(backend.iterfind("active_pcr_banks")))
             if powered_off:
                 next(xml.iterfind("devices/tpm/backend")).set("persistent_state", "yes")
                 ElementTree.ElementTree(xml).write(folder / _DEFINITION)
             with (
                 _tpm_state(lab, xml) as tpm,
-                running(lab.uri, hardware, xml, files, timeout_s) as guest,
+                running(lab, hardware, xml, files, timeout_s) as guest,
             ):
                 if boot:
                     with _explained(guest, "booting"):
                         boot(guest)
                     with _explained(guest, "preparing"):
+                        if hardware.image.is_foreign and hardware.image.user:
+                            (folder / images.PACKAGES).write_text(guest.run(_LIST_PACKAGES))
                         _prepare(guest, prepare, stdin, powered_off)
                 if powered_off:
                     shutil.copytree(tpm, folder / _TPM)
                 else:
                     virsh(lab.uri, "save", hardware.name, folder / _MEMORY)
+            (folder / images.BUILD).write_text(hardware.image.build)
             (folder / "files").mkdir()
-            authority = lab.root / "var/lib/swtpm-localca"
+            authority = layout.under(lab.root, layout.CERTIFICATE_AUTHORITY)
             own = (files / domain.DISK, *files.glob(domain.NVRAM))
             for path in (*own, *(authority / name for name in _EK_ISSUERS)):
                 shutil.copy(path, folder / "files")
+            for name in _EK_ISSUERS if made_as and made_as[1].options.persona else ():
+                shutil.copy(paths.EK_CA, folder / "files" / name)
 
     template = [domain.TEMPLATE.read_text(), Link().qemu_arguments()]
-    inputs = [hardware, hardware.image.digest, prepare, chosen, template, _stack_versions()]
+    machine = {**vars(hardware), "image": None}
+    inputs: list[object] = [
+        machine,
+        hardware.image.build,
+        prepare,
+        chosen,
+        template,
+        _stack_versions(),
+    ]
     if hardware.boot_loader:
-        requirements.require(requirements.UEFI)
+        system.require(system.UEFI)
         inputs.append(cache.file_digest(domain.OVMF))  # the saved memory holds the firmware
     if hardware.image.firmware in domain.FLASH:
-        requirements.require(requirements.UEFI)
+        system.require(system.UEFI)
         inputs += map(cache.file_digest, domain.FLASH[hardware.image.firmware])
     if hardware.image.is_foreign:
         inputs.append(_fitted(Link(), hardware))
@@ -121,8 +159,9 @@ def saved(
         inputs.append(("powered off", bool(boot)))
     if stdin:
         inputs.append(hashlib.sha256(stdin).hexdigest())
-    if chip:
-        inputs.append(persona_digest(store.persona_of(chip)))
+    if made_as:
+        persona = made_as[1].persona_of(made_as[0])
+        inputs += [persona and persona_digest(persona), made_as[1].options.pcr_banks]
     return Saved(hardware, chosen, cache.entry(f"vm-{hardware.name}", inputs, make, progress))
 
 
@@ -137,12 +176,12 @@ def _prepare(guest: Guest, command: str, stdin: bytes, then_power_off: bool) -> 
 @contextmanager
 def _tpm_state(lab: Lab, xml: Element, content: Path | None = None) -> Iterator[Path]:
     """Yield libvirt's folder for a VM's TPM. It is left behind after a guest has powered off."""
-    folder = lab.root / "var/lib/libvirt/swtpm" / xml.findtext("uuid", "")
+    folder = layout.under(lab.root, layout.TPM_STATES) / xml.findtext("uuid", "")
     try:
         if content and content.exists():
-            layout.make_folder(folder.parent)
+            layout.make_folder(folder.parent.resolve())
             shutil.copytree(content, folder)
-            for path in folder.rglob("*"):
+            for path in folder.rglob("*") if os.geteuid() == 0 else ():
                 shutil.chown(path, layout.swtpm_account(lab.root).pw_uid)
         yield folder
     finally:
@@ -152,7 +191,7 @@ def _tpm_state(lab: Lab, xml: Element, content: Path | None = None) -> Iterator[
 @contextmanager
 def timing_in(lab: Lab, profile: Profile, settings: Settings) -> Iterator[Element]:
     """Yield the element that gives a lab's VM a traced TPM, also if the profile is a file."""
-    with temporary.installed(profile, lab.root) as name:
+    with _installed_in(profile, lab.root) as name:
         yield metadata.element(replace(settings, profile=name, trace=True))
 
 
@@ -170,9 +209,9 @@ def restored(
     """
     link = _fitted(link or Link(), state.hardware)
     memory = next(state.folder.glob(_MEMORY), None)
-    with _scratch() as files:
-        shutil.copytree(state.folder / "files", files, dirs_exist_ok=True)
-        files.chmod(0o700)
+    with folder_for(lab, state.hardware.image) as files:
+        for path in (state.folder / "files").iterdir():
+            shutil.copy(path, files)
         _fill_esp(state.hardware, files)
         xml = ElementTree.fromstring(
             virsh(lab.uri, "save-image-dumpxml", memory)
@@ -182,7 +221,7 @@ def restored(
         domain.place(xml, files, link, timing)
         with (
             nullcontext() if memory else _tpm_state(lab, xml, state.folder / _TPM),
-            running(lab.uri, state.hardware, xml, files, timeout_s, memory) as guest,
+            running(lab, state.hardware, xml, files, timeout_s, memory) as guest,
         ):
             guest.address = link.address
             if timing is not None:
@@ -204,13 +243,11 @@ def restored(
 def twin_without_tpm(guest: Guest) -> Iterator[Guest]:
     """Make a machine like a guest's, from the same image but with no TPM, ready to `power_on`."""
     hardware = replace(guest.hardware, name=f"{guest.hardware.name}-without-tpm")
-    with _scratch() as files:
-        xml = unbooted(
-            hardware, accelerator.choose(hardware.image.folder / "vmlinuz", quiet), files
-        )
+    with folder_for(guest.lab, hardware.image) as files:
+        xml = unbooted(hardware, accelerator.choose(quiet), files)
         domain.remove_tpm(xml)
         with (
-            running(guest.uri, hardware, xml, files, guest.timeout_s) as twin,
+            running(guest.lab, hardware, xml, files, guest.timeout_s) as twin,
             _explained(twin, "running"),
         ):
             yield twin
@@ -219,10 +256,10 @@ def twin_without_tpm(guest: Guest) -> Iterator[Guest]:
 def unbooted(
     hardware: domain.Hardware, chosen: str, files: Path, timing: Element | None = None
 ) -> Element:
-    """Make the disks of a VM that has yet to boot, and describe it."""
-    disk = hardware.image.folder / "disk.raw"
-    overlay = ["qemu-img", "create", "-q", "-f", "qcow2", "-F", "raw", "-b"]
-    steps.run("Making the guest's disk", [*overlay, disk, files / domain.DISK], quiet)
+    """Make the disks of a VM that has yet to boot, in a `folder_for` it, and describe it."""
+    size = (hardware.image.folder / "disk.raw").stat().st_size
+    overlay = ["qemu-img", "create", "-q", "-f", "qcow2", "-F", "raw", "-u", "-b"]
+    processes.output([*overlay, f"{domain.IMAGE}/disk.raw", files / domain.DISK, str(size)])
     _fill_esp(hardware, files)
     if flash := domain.FLASH.get(hardware.image.firmware):
         own = hardware.image.folder / images.VARIABLES
@@ -240,13 +277,13 @@ def _fitted(link: Link, hardware: domain.Hardware) -> Link:
 def _fill_esp(hardware: domain.Hardware, files: Path) -> None:
     if hardware.boot_loader:
         default = files / domain.ESP / "EFI/BOOT/BOOTX64.EFI"
-        default.parent.mkdir(parents=True)
-        default.write_bytes(hardware.image.read(hardware.boot_loader))
+        layout.make_folder(default.parent)
+        outfile.write(default, hardware.image.read(hardware.boot_loader), 0o644)
 
 
 @contextmanager
 def running(
-    uri: str,
+    lab: Lab,
     hardware: domain.Hardware,
     xml: Element,
     files: Path,
@@ -255,18 +292,19 @@ def running(
 ) -> Iterator[Guest]:
     """Restore a VM from saved `memory`, or else make it ready to `power_on`. End it afterwards."""
     start = ("restore", str(memory), "--xml") if memory else ("create", "--paused")
-    if hardware.name in virsh(uri, "list", "--all", "--name").splitlines():
+    if hardware.name in virsh(lab.uri, "list", "--all", "--name").splitlines():
         raise Error(f"the lab already has a VM named {hardware.name}: use another lab")
     (files / domain.CONSOLE).touch()
-    ElementTree.ElementTree(xml).write(files / "domain.xml")
     try:
-        virsh(uri, *start, files / "domain.xml")
-        guest = Guest(uri, hardware, files, timeout_s)
+        with lab.timing(xml):
+            ElementTree.ElementTree(xml).write(files / "domain.xml")
+            virsh(lab.uri, *start, files / "domain.xml")
+        guest = Guest(lab, hardware, files, timeout_s)
         with closing(guest.ssh):
             yield guest
     finally:
         with suppress(Error):  # it was saved, or never started
-            virsh(uri, "destroy", hardware.name)
+            virsh(lab.uri, "destroy", hardware.name)
 
 
 @contextmanager
@@ -278,9 +316,14 @@ def _explained(guest: Guest, step: str) -> Iterator[None]:
 
 
 @contextmanager
-def _scratch() -> Iterator[Path]:
+def folder_for(lab: Lab, image: images.Image) -> Iterator[Path]:
+    """Yield a folder for one run of a guest, through which QEMU also reaches its image."""
     # Not $TMPDIR, which may be too long a path for ssh's socket.
     with tempfile.TemporaryDirectory(prefix="swtpm-guest-", dir="/tmp") as folder:
+        for path in filter(Path.exists, [image.folder / name for name in images.FOR_QEMU]):
+            if not path.stat().st_mode & stat.S_IROTH:  # The cache around them is private.
+                path.chmod(0o755 if path.is_dir() else 0o644)
+        lab.share(Path(folder), image.folder, domain.IMAGE)
         yield Path(folder)
 
 
@@ -293,3 +336,19 @@ def _stack_versions() -> list[bytes]:
     """A state that one version of these saved may not load in another."""
     programs = (accelerator.QEMU, "swtpm", "virsh")
     return [processes.output([program, "--version"]).encode() for program in programs]
+
+
+@contextmanager
+def _installed_in(profile: Profile, root: Path) -> Iterator[str]:
+    """Yield a name under which the hook in the tree at `root` finds this very profile."""
+    if store.is_installed(profile):
+        yield profile.name
+        return
+    name = re.sub(r"[^A-Za-z0-9._+-]+", "-", profile.name)[:100].strip("._+-") or "profile"
+    path = root / store.TEMPORARY.relative_to("/") / f"{name}.toml"
+    toml_writer.write_whole(profile, path)
+    try:
+        yield name
+    finally:
+        path.unlink()
+        shutil.rmtree(toml_writer.ancestors_folder(path), ignore_errors=True)

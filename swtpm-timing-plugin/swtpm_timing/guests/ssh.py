@@ -30,7 +30,7 @@ class Ssh:
 
     def __init__(self, image: Image, port: int, folder: Path) -> None:
         self.port = port
-        self._user = image.user or "root"
+        self.user = image.user or "root"
         self._socket = folder / "ssh"
         self._master: subprocess.Popen[bytes] | None = None
         # ssh interprets spaces and % in a path, and the cache's path may have them.
@@ -50,16 +50,24 @@ class Ssh:
             settings |= {"StrictHostKeyChecking": "no", "UserKnownHostsFile": "/dev/null"}
         # For another client, such as Ansible, to share the connection.
         self.options = ["-F/dev/null", *(f"-o{key}={value}" for key, value in settings.items())]
-        self._ssh = [
-            *steps.KILLED_WITH_PARENT,
-            "ssh",
-            *self.options,
-            "-p",
-            str(port),
-            f"{self._user}@127.0.0.1",
-        ]
+        self.become = ""  # "sudo" or "doas", unless root logs in
+
+    @property
+    def _ssh(self) -> list[str]:
+        login = ["-p", str(self.port), f"{self.user}@127.0.0.1"]
+        return [*steps.KILLED_WITH_PARENT, "ssh", *self.options, *login]
 
     def connect(self, timeout_s: float) -> None:
+        """Log in as the image's user or, if it has neither sudo nor doas, as root."""
+        self._log_in(timeout_s)
+        if self.user != "root" and not self.become:
+            found = self.run("command -v sudo || command -v doas || true", b"", timeout_s)
+            self.become = found.decode(errors="replace").strip()[-4:]
+            if not self.become:
+                self.user = "root"
+                self._log_in(timeout_s)
+
+    def _log_in(self, timeout_s: float) -> None:
         self.close()
         self._master = subprocess.Popen(
             [*self._ssh, "-MN"],
@@ -116,5 +124,5 @@ class Ssh:
         return stdout
 
     def _as_root(self, command: str) -> str:
-        sudo = ["sudo", "--non-interactive", "--set-home", "sh", "-c", f"cd; {command}"]
-        return command if self._user == "root" else shlex.join(sudo)
+        become = [self.become, "-n", "sh", "-c", f"HOME=~root; cd; {command}"]
+        return shlex.join(become) if self.become else command

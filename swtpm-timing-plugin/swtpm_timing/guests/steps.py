@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from swtpm_timing._support import processes
 from swtpm_timing._support.messages import Progress, tail
+from swtpm_timing._support.system import SYSTEM_PATH
 from swtpm_timing.errors import Error
 
 # Put before a command, ends it when this process ends, even by SIGKILL.
@@ -19,25 +21,54 @@ _REPORT_EVERY_S = 15
 
 # A step has its own processes and mounts. When the first of those processes ends, the kernel ends
 # all others, even daemons that a package started, and drops the mounts.
-_CONTAINED = (
-    *KILLED_WITH_PARENT,
-    *("unshare", "--pid", "--mount-proc", "--kill-child"),
-    *("sh", "-c", 'trap "exit 1" TERM; "$@" & wait $!', "step"),
-)
+_CONTAINED = ("--pid", "--mount-proc", "--kill-child")
+_INIT = ("sh", "-c", 'trap "exit 1" TERM; "$@" & wait $!', "step")
+# No device can be made in a user namespace, so a tree borrows the harmless ones.
+_LEND_DEVICES = """set -e; dev=$1/dev; shift
+test ! -L "$dev"; mount -t tmpfs -o mode=755 tmpfs "$dev"; ln -s /proc/self/fd "$dev/fd"
+for name in null zero full random urandom; do
+    : >"$dev/$name"; mount --bind "/dev/$name" "$dev/$name"
+done
+exec "$@"
+"""
 
 
-def run(title: str, command: Sequence[str | Path], progress: Progress) -> None:
-    """Run one step. Its output is shown only if it fails."""
+def require_namespaces() -> None:
+    done = processes.run([*_unshare(), "true"])
+    if done.returncode:
+        raise Error(
+            f"building a guest without root needs a user namespace:\n{tail(done.stderr)}\n"
+            "The kernel must allow one (on Ubuntu: sudo sysctl"
+            " kernel.apparmor_restrict_unprivileged_userns=0), and you need ids in /etc/subuid and"
+            " /etc/subgid (sudo usermod --add-subuids 900000-965535 --add-subgids 900000-965535"
+            ' "$USER"). Or import a guest that was built elsewhere: see `swtpm-timing image import`'
+        )
+
+
+def _unshare() -> list[str]:
+    return ["unshare", *(["--map-root-user", "--map-auto"] if os.geteuid() else []), *_CONTAINED]
+
+
+def run(
+    title: str, command: Sequence[str | Path], progress: Progress, tree: Path | None = None
+) -> None:
+    """Run one step as root, if only of a user namespace. It may enter the root file system `tree`.
+
+    Its output is shown only if it fails.
+    """
+    if tree:
+        command = ["sh", "-c", _LEND_DEVICES, "step", tree, *command]
     progress(title)
     start = time.monotonic()
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen(
-            [*_CONTAINED, *command],
+            [*KILLED_WITH_PARENT, *_unshare(), *_INIT, *command],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             start_new_session=True,
             umask=0o022,
+            env=os.environ | {"PATH": os.pathsep.join([*os.get_exec_path(), SYSTEM_PATH])},
         )
         try:
             while not _ended(process, _REPORT_EVERY_S):

@@ -1,4 +1,4 @@
-"""The names and numbers of what a TPM 2.0 can have, and of what it says about itself."""
+"""The names and numbers of a TPM 2.0's commands, algorithms, curves and properties."""
 
 import functools
 import re
@@ -47,9 +47,29 @@ LIMITS = {
     "split_max": 0x128,
     "nv_buffer_max": 0x12C,
 }
-"""Those that it reports only where they are below libtpms's."""
+"""The properties that a persona reports only where they are below libtpms's."""
 
-PROPERTIES = {"identity": IDENTITY, "limits": LIMITS}
+ROOM = {"persistent_keys": 0x10000, "counters": 0x10001, "nv_bytes": 0x10002}
+"""How much a new chip holds. Numbers from 0x10000 are those of preload/persona/persona.h."""
+
+QUIRKS = {
+    "longest_pss_salt": 0x10003,
+    "properties_run_on": 0x10004,
+    "long_nv_read_rc": 0x10005,
+    "algorithm_set": 0x20C,
+}
+SWITCHES = ("longest_pss_salt", "properties_run_on")
+
+LOCKOUT = {"max_auth_fail": 0x20F, "lockout_interval": 0x210, "lockout_recovery": 0x211}
+"""Those of a new TPM. Its owner can change them."""
+
+PROPERTIES = {
+    "identity": IDENTITY,
+    "limits": LIMITS,
+    "room": ROOM,
+    "quirks": QUIRKS,
+    "lockout": LOCKOUT,
+}
 TEXTS = ("family_indicator", "manufacturer", *(f"vendor_string_{part}" for part in (1, 2, 3, 4)))
 """The properties that hold four characters."""
 

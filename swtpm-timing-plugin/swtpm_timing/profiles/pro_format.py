@@ -3,8 +3,7 @@
 import re
 from pathlib import Path
 
-from swtpm_timing._support.textfile import read_text
-from swtpm_timing._support.tomlfile import MAX_NUMBER
+from swtpm_timing._support.formats import MAX_NUMBER, read_text
 from swtpm_timing.errors import InputError, suggestion
 from swtpm_timing.profiles.model import Cost, Profile
 

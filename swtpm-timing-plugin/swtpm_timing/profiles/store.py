@@ -4,8 +4,8 @@ import os
 import re
 import tomllib
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from swtpm_timing._support import paths
 from swtpm_timing.errors import InputError, suggestion
@@ -22,6 +22,9 @@ _SUFFIXES = (".toml", ".pro")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._+-]{0,99}")
 
 
+FOLDER = paths.DATA / "profiles" / "measurements"
+
+
 def names() -> list[str]:
     """Return the names of all that are installed."""
     return sorted(
@@ -35,14 +38,17 @@ def names() -> list[str]:
     )
 
 
-def find(name: str) -> Profile:
-    """Return the profile of this name. It never takes a path, so a root hook may call it."""
+def find(name: str, root: Path = Path("/")) -> Profile:
+    """Return the profile of this name, on this host or in the lab whose tree is at `root`.
+
+    The name is never a path, so a root hook may call this.
+    """
     if not _NAME.fullmatch(name):
         raise InputError(
             f"{name!r:.120} is not the name of a profile; to use a file of your own, put it in"
             f" {ADMINISTRATORS} and give its name without the suffix"
         )
-    candidates = _candidates(name, [TEMPORARY, ADMINISTRATORS, SHIPPED])
+    candidates = _candidates(name, [root / TEMPORARY.relative_to("/"), ADMINISTRATORS, SHIPPED])
     if not candidates:
         raise InputError(_unknown(name))
     return _read(candidates[0], [])
@@ -80,34 +86,20 @@ def own_files(profile: Profile) -> list[Path]:
     return [file for file in files if file.parent not in (ADMINISTRATORS, SHIPPED)]
 
 
-def labels(name: str) -> dict[str, str | None]:
-    """Return `find(name).labels`, quickly: of a shipped file, only the heading is parsed."""
-    if _candidates(name, [ADMINISTRATORS]) or not _candidates(name, [SHIPPED]):
-        return find(name).labels
-    return _shipped_heading(name).labels
+def real_chips() -> list[Profile]:
+    """Return each installed chip once: without aliases, and without what-if profiles."""
+    return [one for one in map(find, names()) if not one.is_alias and not one.what_if]
 
 
 def persona_of(profile: Profile) -> Persona:
     """Return a profile's persona, or say which profiles have one."""
     if profile.persona:
         return profile.persona
-    having = [one for one in map(load, sorted(SHIPPED.glob("*.toml"))) if one.persona]
-    short = [one.name for one in having if one.parent]
-    same_vendor = [one.name for one in having if one.parent and one.vendor == profile.vendor]
+    cause = "only a TPM 2.0 can" if profile.tpm_version == "1.2" else "its abilities are not known"
     raise InputError(
-        f"profile {profile.name} has no persona, since "
-        + ("only a TPM 2.0 can" if profile.tpm_version == "1.2" else "its abilities are not known")
-        + f". These have one: {', '.join(dict.fromkeys(same_vendor + short))};"
-        " `swtpm-timing profiles list --has rsa` shows the rest"
+        f"profile {profile.name} has no persona, since {cause}. Every real TPM 2.0 of"
+        " `swtpm-timing profiles list` has one"
     )
-
-
-def _shipped_heading(name: str) -> Profile:
-    text = (SHIPPED / f"{name}.toml").read_text(encoding="utf-8")
-    heading = tomllib.loads(text.partition("\n[")[0])
-    del heading["format"]
-    parent = _shipped_heading(heading.pop("extends")) if "extends" in heading else None
-    return replace(parent or Profile(name, {}), name=name, parent=parent, **heading)
 
 
 def is_file_name(text: str) -> bool:
@@ -158,3 +150,7 @@ def _read_parent(name: str, children: list[Path]) -> Profile:
     if len(children) > MAX_EXTENDS:
         raise InputError(f"{children[0]}: extends: more than {MAX_EXTENDS} profiles deep")
     return _read(candidates[0], children)
+
+
+def figures(paper: str) -> dict[str, Any]:
+    return tomllib.loads((FOLDER / f"{paper}.toml").read_text("utf-8"))

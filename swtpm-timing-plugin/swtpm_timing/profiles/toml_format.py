@@ -5,12 +5,13 @@ import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from swtpm_timing._support.formats import Table
 from swtpm_timing._support.paths import MLDSA_LIBRARIES
-from swtpm_timing._support.tomlfile import Table
 from swtpm_timing.errors import InputError, suggestion
 from swtpm_timing.pricing import BASES, COMMANDS, OPS, TPM_VERSIONS, Work, spelling_of, version_of
-from swtpm_timing.profiles import gaps, persona_format, spreads
+from swtpm_timing.profiles import gaps, spreads
 from swtpm_timing.profiles.model import CommandTime, Cost, Memory, Profile
+from swtpm_timing.profiles.persona import read_persona
 
 FORMAT = 1
 MAX_POOL_PRIMES = 1024
@@ -26,6 +27,7 @@ _HEAD_KEYS = (
     "ram_bytes",
     "inflated_ms",
     "mldsa_variant",
+    "what_if",
 )
 _KEYS = (*_HEAD_KEYS, "sources", "costs", "commands", "memory", "persona")
 _FIGURE_KEYS = ("time_ms", "energy_mj", "quantiles_ms", "basis", "source")
@@ -48,6 +50,7 @@ def read(path: Path, resolve: Callable[[str], Profile]) -> Profile:
         commands={**base.commands, **_commands(file, sources, tpm_version)},
         tpm_version=tpm_version,
         path=path,
+        what_if=file.flag("what_if", default=False),
         parent=parent,
         memory={**base.memory, **_memory(file.table("memory"), sources)},
         ram_bytes=file.count("ram_bytes") if "ram_bytes" in file else base.ram_bytes,
@@ -55,7 +58,7 @@ def read(path: Path, resolve: Callable[[str], Profile]) -> Profile:
         mldsa_variant=file.choice("mldsa_variant", MLDSA_LIBRARIES)
         if "mldsa_variant" in file
         else base.mldsa_variant,
-        persona=persona_format.read(
+        persona=read_persona(
             file.table("persona"), base.persona, lambda entry: _source(entry, sources)
         ),
         **labels,

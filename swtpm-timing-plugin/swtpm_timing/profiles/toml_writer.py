@@ -1,18 +1,25 @@
 """Writes a profile in TOML, as toml_format reads it."""
 
 import json
+import os
 import re
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
-from swtpm_timing.profiles import persona_format
+from swtpm_timing._support import outfile
+from swtpm_timing.errors import Error, InputError
 from swtpm_timing.profiles.model import CommandTime, Cost, Profile
+from swtpm_timing.profiles.persona import persona_tables
 from swtpm_timing.profiles.toml_format import FORMAT, LABELS
 
 _INHERITED = ("tpm_version", *LABELS, "ram_bytes", "inflated_ms", "mldsa_variant")
 _LIST_WIDTH = 96
+
+
+_ROOM_BYTES = 1 << 18
 
 
 def dumps(profile: Profile, comment: str = "", extends: str | None = None) -> str:
@@ -26,13 +33,14 @@ def dumps(profile: Profile, comment: str = "", extends: str | None = None) -> st
     times = profile.own_commands
     figures = [*costs.values(), *(time.cost for time in times)]
     texts = dict.fromkeys([one.source for one in figures] + [one.source for one in memory.values()])
-    persona = dict(persona_format.tables(profile.persona, base.persona)) if profile.persona else {}
+    persona = dict(persona_tables(profile.persona, base.persona)) if profile.persona else {}
     texts |= dict.fromkeys(str(table["source"]) for table in persona.values())
     sources = {text: f"s{number}" for number, text in enumerate(texts, 1)}
 
     head: dict[str, object] = {"format": FORMAT}
     head |= {"extends": extends or profile.parent.name} if profile.parent else {}
     head |= {k: getattr(profile, k) for k in _INHERITED if getattr(profile, k) != getattr(base, k)}
+    head |= {"what_if": True} if profile.what_if else {}
     parts = [_comment(comment) + _pairs(head)]
     if sources:
         parts.append("[sources]\n" + _pairs({key: text for text, key in sources.items()}))
@@ -106,6 +114,11 @@ def _pairs(values: Mapping[str, object]) -> str:
 def _value(value: object) -> str:
     if isinstance(value, str):
         return _string(value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        tables = (_value(one).replace(str(one["index"]), hex(one["index"])) for one in value)
+        return "[\n" + "".join(f"  {table},\n" for table in tables) + "]"
     if isinstance(value, list):
         lines = textwrap.wrap(", ".join(map(_value, value)), _LIST_WIDTH)
         return "[\n  " + "\n  ".join(lines) + ",\n]" if lines[1:] else f"[{''.join(lines)}]"
@@ -118,3 +131,27 @@ def _string(text: str) -> str:
     """JSON's strings are TOML's, but for DEL and for halves of surrogate pairs."""
     whole = re.sub("[\ud800-\udfff]", "\ufffd", text)
     return json.dumps(whole, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+@contextmanager
+def reserved(path: Path, *, replace: bool = False) -> Iterator[Callable[[str], object]]:
+    """Yield a function that takes the text. An old file stays as it is until the block succeeds."""
+    if path.suffix.lower() == ".pro":
+        raise InputError(f"{path}: the profile will be TOML; give it a name that ends in .toml")
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path}: not a plain file; name a file such as my-chip.toml")
+    if path.exists() and not replace:
+        raise InputError(f"{path}: exists already; choose another name, or add --force")
+    if not os.access(path.resolve().parent, os.W_OK):
+        raise InputError(f"{path}: cannot be written: its folder is missing or read-only")
+    with outfile.replacing(path) as file:
+        try:
+            os.posix_fallocate(file.fileno(), 0, _ROOM_BYTES)  # so that a full disk shows now
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror}") from None
+        yield file.write
+        file.truncate()
+        if path.exists() and not replace:
+            kept = path.with_suffix(f".{os.urandom(4).hex()}.toml")
+            Path(f"/proc/self/fd/{file.fileno()}").readlink().rename(kept)
+            raise Error(f"{path} has been created meanwhile; the new profile is in {kept}")

@@ -1,45 +1,48 @@
-"""A user's own application as a scenario: files, a shell command, and phase marks.
+"""A user's own application: files, a shell command, and phase marks.
 
-Its files are copied into each restored guest, so editing them builds and boots nothing.
+Its files are copied into each restored guest, so editing them needs no new image and no boot.
 """
 
 import hashlib
 import io
 import os
+import re
 import selectors
 import shlex
 import subprocess
 import tarfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
-from swtpm_timing._support.messages import Progress, printable, tail
-from swtpm_timing.errors import Error
-from swtpm_timing.guests import foreign, images
+from swtpm_timing._support import outfile
+from swtpm_timing._support.messages import Progress, tail
+from swtpm_timing.errors import Error, InputError
+from swtpm_timing.guests import images, own_images
 from swtpm_timing.guests.guest import Guest
-from swtpm_timing.scenarios import phase_marks
-from swtpm_timing.scenarios.boot.readiness import Ready
-from swtpm_timing.scenarios.definition import Scenario, Value
-from swtpm_timing.scenarios.run import Run
-from swtpm_timing.scenarios.without_vm import Host
+from swtpm_timing.launch import phase_marks
+from swtpm_timing.launch.phase_marks import MAX_MARK_BYTES, Mark
+from swtpm_timing.scenarios.boot_log import Ready
+from swtpm_timing.scenarios.definition import GuestPlan, Value
+from swtpm_timing.scenarios.run import Phases, Run
 
 # All applications go by one name, so that those with the same image share a saved guest.
 NAME = "application"
 FOLDER = "/opt/application"
-FIRST_PHASE = "main"
 MAX_PHASES = 200
-MAX_MARK_BYTES = 200
 MAX_KEPT_BYTES = 64 << 20
 OUTPUT = "output.log"
 
 UNPACK = f"mkdir -p {FOLDER} && cd {FOLDER} && tar -xf - || exit"
 
-_MARKS = "/run/tpm-phase"
-_INSTALL = "cat >/usr/local/bin/tpm-phase && chmod 755 /usr/local/bin/tpm-phase"
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_INSTALL = (
+    "cd /usr/local/bin && cat >tpm-phase && chmod 755 tpm-phase && ln -sf tpm-phase tpm-metric"
+)
 
 # Runs the command in the background, and passes each mark to the host and its answer back.
 _RELAY = """
@@ -55,47 +58,90 @@ class _TimedOutError(Error):
     """The application has not ended, and its guest is still there."""
 
 
+class Place(Protocol):
+    """Where an application's command runs: in a guest, or on this host."""
+
+    files: Path  # the command starts here
+    marks: Path  # for the pipes of `tpm-phase`, and the command's output
+    timeout_s: float
+
+    def spawn(self, command: str) -> AbstractContextManager["subprocess.Popen[bytes]"]: ...
+
+    def settle(self) -> None:
+        """Wait until every TPM command so far is in the trace."""
+
+    def log_tail(self) -> str:
+        """Return the end of the command's output."""
+
+
+class _InGuest:
+    files, marks = Path(FOLDER), Path("/run/tpm-phase")
+
+    def __init__(self, guest: Guest) -> None:
+        self._guest, self.timeout_s = guest, guest.timeout_s
+
+    def spawn(self, command: str) -> AbstractContextManager["subprocess.Popen[bytes]"]:
+        return self._guest.spawn(command)
+
+    def settle(self) -> None:
+        """A guest's kernel has finished with the TPM by the time that a program goes on."""
+
+    def log_tail(self) -> str:
+        return tail(self._guest.run(f"tail -c 8192 {self.marks}/log"))
+
+
 @dataclass(frozen=True)
-class Application(Scenario):
-    """`archive` is what `pack` made of its files. `own_image` takes the place of `own_layer`."""
+class Application:
+    """A `runner.Software`. `archive` comes from `pack`. An `own_image` replaces the `layer`."""
 
     command: str
     archive: bytes
-    own_layer: images.Layer
-    own_image: foreign.OwnImage | None
-    in_vm: bool = True
-    keeps_output: bool = False
-    kept_files: tuple[str, ...] = ()
+    tpm_versions: tuple[str, ...]
+    guests: Mapping[str, GuestPlan]
+    layer: images.Layer
+    own_image: own_images.OwnImage | None
+    in_vm: bool
+    keeps_output: bool
+    kept_files: tuple[str, ...]
     ready: Ready | None = None  # if its boot is measured
+    name: str = NAME
+    folder: None = None
+    extensions: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
-    def layer(self) -> images.Layer:
-        return self.own_layer
+    @property
+    def on_host(self) -> "Application | None":
+        return None if self.in_vm else self
+
+    @property
+    def is_self_contained(self) -> bool:
+        return self.in_vm
 
     def image(self, progress: Progress) -> images.Image:
         if self.own_image:
-            return foreign.adopt(self.own_image, progress)
-        return super().image(progress)
+            return own_images.adopt(self.own_image, progress)
+        return images.build(self.layer, progress)
 
     def values(self, given: Mapping[str, Value]) -> dict[str, Value]:
+        if not all(map(_VARIABLE.fullmatch, given)):
+            raise InputError("names a shell variable, so use letters, digits and _")
         return dict(given)
 
     def inputs(self) -> object:
-        guest, layer = self.guests["guest"], self.own_layer
+        guest, layer, own = self.guests["guest"], self.layer, self.own_image
         return [
-            *(self.command, hashlib.sha256(self.archive).hexdigest()),
+            *(self.command, hashlib.sha256(self.archive).hexdigest(), self.in_vm, self.ready),
+            *(self.keeps_output, self.kept_files),
             *(guest.memory_mib, guest.kernel_arguments, guest.prepare),
-            *(list(layer.packages), list(layer.inputs), layer.playbook and layer.playbook.name),
-            self.own_image and self.own_image.disk.digest,
-            *(self.own_image.settings if self.own_image else []),
-            *([] if layer.base == images.DEFAULT_BASE else [layer.base]),
-            *([self.ready] if self.ready else []),
-            *([] if self.in_vm else ["without a VM"]),
-            *(
-                ["keep", self.keeps_output, *self.kept_files]
-                if self.keeps_output or self.kept_files
-                else []
-            ),
+            *(layer.base, layer.packages, layer.inputs, layer.playbook and layer.playbook.name),
+            own and [own.disk.digest, own.settings],
         ]
+
+    def code(self) -> Callable[[Run], None]:
+        return self._run_in_guest
+
+    def shell(self, guest: Guest, variables: str) -> int:
+        self.install(guest)
+        return guest.ssh.interact(f'cd {FOLDER} && exec env {variables} "${{SHELL:-sh}}"')
 
     def install(self, guest: Guest) -> None:
         """Give a restored guest `tpm-phase`, and the files unless `prepare` has had them."""
@@ -103,67 +149,67 @@ class Application(Scenario):
             guest.run(UNPACK, self.archive)
         guest.run(_INSTALL, phase_marks.PROGRAM.read_bytes())
 
-    def main(self, run: Run) -> None:
+    def _run_in_guest(self, run: Run) -> None:
         if self.ready:
             run.boot(self.ready.kind, self.ready.value)
         if self.command:
-            self._run_command(run)
+            self.install(run.guest)
+            variables = assignments(run.tpm_version, run.parameters)
+            self.run_command(run, _InGuest(run.guest), variables, run.keep)
 
-    def _run_command(self, run: Run) -> None:
-        guest: Guest | Host = run.guest
-        if isinstance(guest, Host):
-            folder, marks = str(guest.files), str(guest.marks)
-        else:
-            folder, marks = FOLDER, _MARKS
-            self.install(guest)
-        variables = {"TPM_VERSION": run.tpm_version, **run.parameters}
+    def run_command(self, phases: Phases, place: Place, variables: str, keep: Path | None) -> None:
         relay = _RELAY.format(
-            folder=shlex.quote(folder),
-            marks=shlex.quote(marks),
-            variables=shlex.join(f"{name}={text_of(value)}" for name, value in variables.items()),
+            folder=shlex.quote(str(place.files)),
+            marks=shlex.quote(str(place.marks)),
+            variables=variables,
             command=shlex.quote(self.command),
         )
-        # The relay first waits for a line, so that starting ssh is no part of any phase.
+        # The relay first waits for a line, so that starting ssh is not part of any phase.
         try:
-            with guest.spawn(f"echo ready; read -r _\n{relay}") as process:
-                self._follow(run, guest, process)
+            with place.spawn(f"echo ready; read -r _\n{relay}") as process:
+                self._follow(phases, place, process)
         except Error as error:
             with suppress(Error, OSError):  # The guest may be lost.
-                _keep(guest, f"{marks}/log", run.keep, OUTPUT)
                 if isinstance(error, _TimedOutError):
-                    error.args = (f"{error}\n{_log_tail(guest)}".strip(),)
-                self._keep_files(guest, folder, run.keep)
+                    error.args = (f"{error}\n{place.log_tail()}".strip(),)
+                self._keep_files(place, keep, with_output=True)
             raise
-        if self.keeps_output:
-            _keep(guest, f"{marks}/log", run.keep, OUTPUT)
-        self._keep_files(guest, folder, run.keep)
+        self._keep_files(place, keep, with_output=self.keeps_output)
 
-    def _keep_files(self, guest: Guest | Host, folder: str, keep: Path | None) -> None:
-        for name in self.kept_files:
-            _keep(guest, str(Path(folder, name)), keep, f"kept.{Path(name).name}")
+    def _keep_files(self, place: Place, keep: Path | None, *, with_output: bool) -> None:
+        files = {OUTPUT: place.marks / "log"} if with_output else {}
+        files |= {f"kept.{Path(name).name}": place.files / name for name in self.kept_files}
+        for name, path in files.items():
+            if keep:
+                _fetch(place, path, keep / name)
 
-    def _follow(self, run: Run, guest: Guest | Host, process: "subprocess.Popen[bytes]") -> None:
+    def _follow(self, phases: Phases, place: Place, process: "subprocess.Popen[bytes]") -> None:
         assert process.stdin
-        lines = self._lines(process, run.guest.timeout_s)
+        lines = self._lines(process, place.timeout_s)
         next(lines)
-        kind, name = "trusted", FIRST_PHASE
-        seen = Counter(span.name for span in run.spans)
+        mark, seen = Mark(), Counter(span.name for span in phases.spans)
         for _ in range(MAX_PHASES):
-            seen[name] += 1
-            unique = name if seen[name] == 1 else f"{name} ({seen[name]})"
-            with run.baseline(unique) if kind == "baseline" else run.phase(unique):
+            seen[mark.name] += 1
+            name = mark.name if seen[mark.name] == 1 else f"{mark.name} ({seen[mark.name]})"
+            marked = phases.baseline if mark.kind == "baseline" else phases.phase
+            with marked(name, mark.operations):
                 os.write(process.stdin.fileno(), b"\n")
-                kind, _space, name = next(lines).partition(" ")
-                if isinstance(guest, Host):
-                    guest.tpm.settle()
-                if kind == "exit" and name != "0":
-                    log = _log_tail(guest)
-                    raise Error(f"`{self.command}` ended with status {name}\n{log}".strip())
-            if kind == "exit":
+                while (mark := Mark.parse(next(lines))).kind == "metric":
+                    phases.metrics[mark.name] = mark.number
+                    if len(phases.metrics) > MAX_PHASES:
+                        raise Error(f"an application has at most {MAX_PHASES} metrics")
+                    os.write(process.stdin.fileno(), b"\n")
+                place.settle()
+                if mark.kind == "exit" and mark.number:
+                    status, log = f"{mark.number:g}", place.log_tail()
+                    raise Error(f"`{self.command}` ended with status {status}\n{log}".strip())
+            if mark.kind == "exit":
                 return
-        raise Error(f"an application has at most {MAX_PHASES} phases: mark a loop, not its rounds")
+        raise Error(
+            f"an application has at most {MAX_PHASES} phases: mark a whole loop as one phase"
+        )
 
-    def _lines(self, process: "subprocess.Popen[bytes]", timeout_s: float) -> Iterator[str]:
+    def _lines(self, process: "subprocess.Popen[bytes]", timeout_s: float) -> Iterator[bytes]:
         """Yield the relay's lines. It sends one, and then waits for an answer."""
         assert process.stdout and process.stderr
         deadline = time.monotonic() + timeout_s
@@ -179,27 +225,24 @@ class Application(Scenario):
                 if len(line) > MAX_MARK_BYTES:
                     raise Error(f"the name of a phase must be shorter than {MAX_MARK_BYTES} bytes")
                 if line.endswith(b"\n"):
-                    yield printable(line.decode(errors="replace"))
+                    yield line
                     line = b""
         raise _TimedOutError(f"`{self.command}` did not end within {timeout_s:g} s")
 
 
-def _keep(guest: Guest | Host, path: str, folder: Path | None, name: str) -> None:
-    if not folder:
-        return
-    command = ["head", "--bytes", str(MAX_KEPT_BYTES), "--", path]
-    with (folder / name).open("wb") as copy, guest.spawn(shlex.join(command)) as process:
+def _fetch(place: Place, path: Path, target: Path) -> None:
+    with place.spawn(f"head --bytes {MAX_KEPT_BYTES} -- {shlex.quote(str(path))}") as process:
         assert process.stdout
-        # A guest may send more than it was asked for.
-        copy.write(process.stdout.read(MAX_KEPT_BYTES))
-        if process.wait(guest.timeout_s):
-            raise Error(f"the application left no file {Path(path).name} to keep")
+        content = process.stdout.read(MAX_KEPT_BYTES)  # A guest may send more than was asked.
+        if process.wait(place.timeout_s):
+            raise Error(f"the application left no file {path.name} to keep")
+    outfile.write(target, content, 0o600)
 
 
-def _log_tail(guest: Guest | Host) -> str:
-    if isinstance(guest, Host):
-        return guest.log_tail()
-    return tail(guest.run(f"tail -c 8192 {_MARKS}/log"))
+def assignments(tpm_version: str, parameters: Mapping[str, Value]) -> str:
+    """Return the variables that a command gets, as arguments of `env`."""
+    values = {"TPM_VERSION": tpm_version, **parameters}
+    return shlex.join(f"{name}={text_of(value)}" for name, value in values.items())
 
 
 def text_of(value: Value) -> str:

@@ -1,20 +1,24 @@
-"""Finds a scenario and reads its scenario.toml. None of its code runs here."""
+"""Finds a scenario, reads its scenario.toml, and imports its scenario.py."""
 
+import importlib.util
 import math
 import re
+import sys
+import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from swtpm_timing._support import paths
+from swtpm_timing._support.formats import Table
 from swtpm_timing._support.messages import Progress
-from swtpm_timing._support.tomlfile import Table
-from swtpm_timing.errors import InputError, suggestion
+from swtpm_timing.errors import Error, InputError, suggestion
 from swtpm_timing.guests import cache, images
 from swtpm_timing.guests.domain import Hardware
 from swtpm_timing.guests.guest import Guest
 from swtpm_timing.guests.images import Layer
 from swtpm_timing.pricing import TPM_VERSIONS
+from swtpm_timing.scenarios.run import Run
 
 SHIPPED = paths.DATA / "scenarios"
 FORMAT = 1
@@ -77,11 +81,13 @@ class GuestPlan:
     prepare_stdin: bytes = b""
     uses_tpm: bool = True
     powered_off: bool = False  # when a run begins
-    boot: Callable[[Guest], object] | None = Guest.power_on  # the one before, for `prepare`
+    boot: Callable[[Guest], object] | None = Guest.power_on  # the untimed boot, for `prepare`
 
 
 @dataclass(frozen=True)
 class Scenario:
+    """A folder with a scenario.toml and a scenario.py. It is a `runner.Software`."""
+
     name: str
     folder: Path
     summary: str
@@ -89,13 +95,18 @@ class Scenario:
     packages: tuple[str, ...]
     guests: Mapping[str, GuestPlan]
     parameters: Mapping[str, Parameter]
-    # By TPM version.
-    extensions: Mapping[str, tuple[str, ...]] = field(default_factory=dict, kw_only=True)
-    base: str = field(default=images.DEFAULT_BASE, kw_only=True)
-    make_disk: str = field(default="", kw_only=True)
+    extensions: Mapping[str, tuple[str, ...]]  # by TPM version
+    base: str
+    make_disk: str
+    on_host: None = None
+
+    @property
+    def is_self_contained(self) -> bool:
+        """A user's own scenario.py runs on the host, where it may import or read anything."""
+        return self.folder.parent == SHIPPED.resolve()
 
     def layer(self) -> Layer:
-        """Return what the scenario adds to the base image. The host's side is no part of it."""
+        """Return what the scenario adds to the base image. The host's files are left out."""
         playbook = min(self.folder.glob("playbook.y*ml"), default=None)
         if playbook is None:
             return Layer(self.name, self.packages, base=self.base, make_disk=self.make_disk)
@@ -107,8 +118,7 @@ class Scenario:
         return images.build(self.layer(), progress)
 
     def inputs(self) -> object:
-        """Return plain values that change with anything that a run depends on."""
-        unread = re.compile(r".*\.md|\.git/.*")
+        unread = re.compile(r"[^/]*\.md|\.git/.*")
         return [item for item in cache.contents(self.folder) if not unread.fullmatch(item[0])]
 
     def values(self, given: Mapping[str, Value]) -> dict[str, Value]:
@@ -121,6 +131,37 @@ class Scenario:
             name: parameter.parse(given.get(name, parameter.default))
             for name, parameter in self.parameters.items()
         }
+
+    def code(self) -> Callable[[Run], None]:
+        """Import scenario.py as a package, so that `from . import x` finds the files beside it."""
+        path = self.folder / "scenario.py"
+        name = f"swtpm_timing_scenario_{abs(hash(path))}"
+        spec = importlib.util.spec_from_file_location(
+            name, path, submodule_search_locations=[str(self.folder)]
+        )
+        assert spec and spec.loader
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except Exception as error:
+            raise InputError(f"{path} cannot be loaded: {cause_of(error, self.folder)}") from error
+        main: Callable[[Run], None] | None = getattr(module, "main", None)
+        if not callable(main):
+            raise InputError(f"{path} must define main(run)")
+        return main
+
+    def shell(self, guest: Guest, _variables: str, /) -> int:
+        return guest.ssh.interact("exec bash")
+
+
+def cause_of(error: Exception, folder: Path | None) -> str:
+    """Describe an exception. An unexpected one gets its place in the scenario's code."""
+    if isinstance(error, Error):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if folder and Path(frame.filename).is_relative_to(folder)]
+    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {error}{place}"
 
 
 def shipped() -> list[Scenario]:
@@ -145,7 +186,7 @@ def load(folder: Path) -> Scenario:
     folder = folder.resolve()
     for name in ("scenario.toml", "scenario.py"):
         if not (folder / name).is_file():
-            raise InputError(f"{folder} is no scenario: it has no {name}")
+            raise InputError(f"{folder} is not a scenario: it has no {name}")
     return _scenario(folder, Table.read(folder / "scenario.toml", FORMAT))
 
 
@@ -155,7 +196,7 @@ def _scenario(folder: Path, table: Table) -> Scenario:
     if not set(versions) <= set(TPM_VERSIONS):
         raise table.error("tpm_versions", 'must list "1.2", "2.0" or both')
     if "name" not in table and not _NAME.fullmatch(folder.name):
-        raise table.error("name", 'a VM cannot be named as this folder is: add name = "app"')
+        raise table.error("name", 'a VM cannot have the name of this folder: add name = "app"')
     guests = {name: _guest(one) for name, one in _named_tables(table.table("guests"))}
     if len(guests) > MAX_GUESTS:
         raise table.error("guests", f"a scenario has at most {MAX_GUESTS}")

@@ -1,18 +1,19 @@
 """What a run measured. The chip's time comes from the traces, the rest from the host's clock."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from swtpm_timing import traces
 from swtpm_timing.options import Options
-from swtpm_timing.scenarios.boot.units import Unit
+from swtpm_timing.scenarios.boot_phases import Unit
 from swtpm_timing.scenarios.definition import Value
 from swtpm_timing.scenarios.run import Kind, Span
 
 FORMAT = 1
+PACKAGES = ".packages.txt"  # after a guest's name, beside its trace
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,8 @@ class Phase:
     seqs: dict[str, tuple[int, int]]  # by guest: its first command, and the one after its last
     time: float  # the host's Unix time at its start
     units: list[Unit] = field(default_factory=list)  # of a boot's phase that systemd ran
-    critical_ms: float | None = None  # of a boot's phase: the charged time that it waited for
+    critical_ms: float | None = None  # of a boot's phase: the time that any machine waits for
+    operations: int | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,10 @@ class Result:
     tpm: traces.Summary | None  # of the trusted phases together
     metrics: dict[str, float | str]
     other_options: dict[str, Value] = field(default_factory=dict)  # those not at their defaults
+
+    def __post_init__(self) -> None:
+        others: dict[str, Any] = self.other_options  # Older results have these only here.
+        object.__setattr__(self, "options", replace(self.options, **others))
 
     def phase(self, name: str) -> Phase:
         return {phase.name: phase for phase in self.phases}[name]
@@ -63,7 +69,17 @@ def phases(spans: Sequence[Span], files: Mapping[str, Path]) -> list[Phase]:
         other_ms = max(0.0, span.elapsed_ms - tpm.delivered_ms) if tpm else None
         seqs = {guest: (seqs.start, seqs.stop) for guest, seqs in span.seqs.items()}
         times = span.elapsed_ms, other_ms, tpm, seqs, span.time
-        done.append(Phase(span.name, span.kind, span.refusal, *times, span.units, span.critical_ms))
+        done.append(
+            Phase(
+                span.name,
+                span.kind,
+                span.refusal,
+                *times,
+                span.units,
+                span.critical_ms,
+                span.operations,
+            )
+        )
     return done
 
 

@@ -1,8 +1,9 @@
 """What a scenario's code is given: its guests and parameters, and ways to mark its phases."""
 
+import math
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,12 +13,12 @@ from swtpm_timing._support.messages import Progress, printable, quiet
 from swtpm_timing.errors import Error, Refused
 from swtpm_timing.guests.guest import Guest
 from swtpm_timing.guests.ssh import CommandFailed
-from swtpm_timing.scenarios.boot import phases, watching
-from swtpm_timing.scenarios.boot.readiness import KINDS, Ready
-from swtpm_timing.scenarios.boot.units import Unit
+from swtpm_timing.scenarios import boot_phases
+from swtpm_timing.scenarios.boot_log import KINDS, Ready
+from swtpm_timing.scenarios.boot_phases import Unit
 from swtpm_timing.tpm.wire import TpmError
 
-Kind = Literal["baseline", "trusted", "attack"]
+Kind = Literal["baseline", "setup", "trusted", "attack"]
 
 
 @dataclass
@@ -32,10 +33,51 @@ class Span:
     time: float = field(default_factory=time.time)  # of its start, as traces give theirs
     units: list[Unit] = field(default_factory=list)
     critical_ms: float | None = None
+    operations: int | None = None
 
 
-class Run:
-    """One run of a scenario. Phases follow one another; they do not nest."""
+class Phases:
+    """Records the phases of one run. They follow one another, and do not nest."""
+
+    def __init__(self, traces: Mapping[str, Path | None], progress: Progress = quiet) -> None:
+        self.traces = {guest: path for guest, path in traces.items() if path}
+        self.spans: list[Span] = []
+        self.metrics: dict[str, float | str] = {}
+        self.current: Span | None = None  # stays set when a phase fails
+        self._progress = progress
+        self._cursors = {guest: _Cursor(path) for guest, path in self.traces.items()}
+
+    def baseline(self, name: str, operations: int | None = None) -> AbstractContextManager[Span]:
+        """Mark the application as it runs without a TPM."""
+        return self._span(name, "baseline", operations)
+
+    def setup(self, name: str) -> AbstractContextManager[Span]:
+        """Mark what is done only once, such as an enrolment. Totals leave it out."""
+        return self._span(name, "setup")
+
+    def phase(self, name: str, operations: int | None = None) -> AbstractContextManager[Span]:
+        """Mark a step of the trusted application, which may do so many `operations`."""
+        return self._span(name, "trusted", operations)
+
+    @contextmanager
+    def _span(self, name: str, kind: Kind, operations: int | None = None) -> Iterator[Span]:
+        if self.current:
+            raise Error(f"phase {name} starts inside another: phases do not nest")
+        if any(span.name == name for span in self.spans):
+            raise Error(f"two phases are named {name}")
+        self._progress(name)
+        span = self.current = Span(name, kind, operations=operations)
+        first = {guest: cursor.next_seq() for guest, cursor in self._cursors.items()}
+        start = time.monotonic()
+        yield span
+        span.elapsed_ms = (time.monotonic() - start) * 1000
+        span.seqs = {guest: range(first[guest], self._cursors[guest].next_seq()) for guest in first}
+        self.spans.append(span)
+        self.current = None
+
+
+class Run(Phases):
+    """One run of a scenario."""
 
     def __init__(
         self,
@@ -45,34 +87,22 @@ class Run:
         progress: Progress = quiet,
         keep: Path | None = None,
     ) -> None:
-        self.keep = keep  # the folder for what outlives the run, if there is one
+        super().__init__({name: guest.trace for name, guest in guests.items()}, progress)
+        self.keep = keep  # the folder for the files that outlive the run, if there is one
         self.guests = guests
         self.tpm_version = tpm_version
         self.parameters = parameters
-        self.spans: list[Span] = []
-        self.metrics: dict[str, float | str] = {}
-        self.current: Span | None = None  # stays set when a phase fails
-        self._progress = progress
-        self._cursors = {name: _Cursor(one.trace) for name, one in guests.items() if one.trace}
 
     @property
     def guest(self) -> Guest:
         """The first guest, which in most scenarios is the only one."""
         return next(iter(self.guests.values()))
 
-    def baseline(self, name: str) -> AbstractContextManager[Span]:
-        """Mark the application as it runs without a TPM."""
-        return self._span(name, "baseline")
-
-    def phase(self, name: str) -> AbstractContextManager[Span]:
-        """Mark a step of the trusted application."""
-        return self._span(name, "trusted")
-
     @contextmanager
     def attack(self, name: str, refused_with: str) -> Iterator[None]:
-        """Mark a step that a verifier, a guest's command or the TPM must refuse, for a reason.
+        """Mark a step that a verifier, a guest's command or the TPM must refuse.
 
-        `refused_with` is a regular expression, sought in the message or the command's stderr.
+        `refused_with` is a regular expression, searched for in the message or the command's stderr.
         """
         with self._span(name, "attack") as span:
             try:
@@ -93,17 +123,17 @@ class Run:
             raise Error("a boot comes before any other phase")
         if kind not in KINDS:
             raise Error(f"a boot ends with one of {', '.join(KINDS)}, not with {kind!r}")
-        self._progress(phases.WHOLE)
-        self.current = Span(phases.WHOLE, "trusted")
-        seen = watching.watch(self.guest, Ready(kind, value))
-        parts = phases.of(seen)
+        self._progress(boot_phases.WHOLE)
+        self.current = Span(boot_phases.WHOLE, "trusted")
+        seen = boot_phases.watch(self.guest, Ready(kind, value))
+        parts = boot_phases.of(seen)
         for part in parts:
-            span = Span(part.name, "baseline" if part.name == phases.AFTER else "trusted")
+            span = Span(part.name, "baseline" if part.name == boot_phases.AFTER else "trusted")
             span.time, span.elapsed_ms = part.start, (part.end - part.start) * 1000
             span.seqs = {next(iter(self.guests)): part.seqs} if self.guest.trace else {}
             span.units, span.critical_ms = part.units, part.critical_ms
             self.spans.append(span)
-        self.metrics |= phases.checks(seen, parts)
+        self.metrics |= boot_phases.checks(seen, parts)
         self.current = None
 
     def check(self, holds: bool, otherwise: str) -> None:
@@ -115,28 +145,18 @@ class Run:
         """Add a figure of the scenario's own to the result. Put its unit in the name."""
         self.metrics[name] = value
 
-    @contextmanager
-    def _span(self, name: str, kind: Kind) -> Iterator[Span]:
-        if self.current:
-            raise Error(f"phase {name} starts inside another: phases do not nest")
-        if any(span.name == name for span in self.spans):
-            raise Error(f"two phases are named {name}")
-        self._progress(name)
-        span = self.current = Span(name, kind)
-        first = {guest: cursor.next_seq() for guest, cursor in self._cursors.items()}
-        start = time.monotonic()
-        yield span
-        span.elapsed_ms = (time.monotonic() - start) * 1000
-        span.seqs = {guest: range(first[guest], self._cursors[guest].next_seq()) for guest in first}
-        self.spans.append(span)
-        self.current = None
+    def report_percentiles(self, name: str, times_ms: Sequence[float]) -> None:
+        """Report the 50th, 95th and 99th percentile, by nearest rank, as NAME_p50_ms and so on."""
+        for percent in (50, 95, 99):
+            rank = math.ceil(len(times_ms) * percent / 100)
+            self.report(f"{name}_p{percent}_ms", round(sorted(times_ms)[rank - 1], 1))
 
 
 class _Cursor:
     """Follows a growing trace.
 
-    A command's line is written before the guest gets the reply. So once the guest says that it
-    is done, all its commands are in the file, so no clock is needed to assign them to a phase.
+    A command's line is written before the guest gets the reply. Once the guest says that it is
+    done, all its commands are in the file, so no clock is needed to assign them to a phase.
     """
 
     def __init__(self, trace: Path) -> None:

@@ -2,11 +2,10 @@
 
 import io
 import os
-import signal
 import subprocess
 import tarfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,25 +13,26 @@ from typing import Any
 from swtpm_timing._support import lifetime
 from swtpm_timing._support.messages import tail
 from swtpm_timing.errors import Error
-from swtpm_timing.options import Options
-from swtpm_timing.plugin.settings import Settings
+from swtpm_timing.launch import phase_marks
+from swtpm_timing.launch.settings import Settings
+from swtpm_timing.machine import Machine
 from swtpm_timing.profiles import Profile
-from swtpm_timing.scenarios import phase_marks
-from swtpm_timing.tpm.provided import ProvidedTpm
 
 
 class Host:
-    """As much of a `Guest` as an application needs. `files` is where its commands start."""
+    """This host, as an `application.Place`. All that its commands start ends with `stack`."""
 
-    def __init__(self, folder: Path, tpm: ProvidedTpm, timeout_s: float, stack: ExitStack) -> None:
+    def __init__(
+        self, folder: Path, machine: Machine, trace: Path | None, timeout_s: float, stack: ExitStack
+    ) -> None:
         self.files, self.marks = folder / "files", folder / "tpm-phase"
-        self.console = self.marks / "log"
-        self.tpm, self.timeout_s = tpm, timeout_s
-        self.trace: Path | None = None
-        self._stack = stack
+        self.trace, self.timeout_s = trace, timeout_s
+        self._machine = machine
+        self._processes = stack.enter_context(ExitStack())
+        self._preexec_fn = stack.enter_context(lifetime.descendants_killed())
         path = os.pathsep.join([str(folder / "bin"), *os.get_exec_path()])
         ours = {"PATH": path, "TPM_PHASE_FOLDER": str(self.marks), "TPM_VERSION": "2.0"}
-        self._environment = os.environ | tpm.variables() | ours
+        self._environment = os.environ | machine.variables | ours
 
     @contextmanager
     def spawn(self, command: str) -> Iterator["subprocess.Popen[bytes]"]:
@@ -52,28 +52,25 @@ class Host:
 
     def interact(self, command: str) -> int:
         """Run a shell command on this process's own streams."""
-        return lifetime.run_in_our_place(
-            ["env", "-C", str(self.files), "sh", "-c", command], self._environment
-        )
+        line = self._machine.command(["env", "-C", str(self.files), "sh", "-c", command])
+        return lifetime.run_in_our_place(line, self._environment, self._preexec_fn)
+
+    def settle(self) -> None:
+        self._machine.settle()
 
     def log_tail(self) -> str:
-        return _tail_of(self.console)
-
-    def console_tail(self) -> str:
-        return ""
+        return _tail_of(self.marks / "log")
 
     def _start(self, command: str, **streams: Any) -> "subprocess.Popen[bytes]":
         process = subprocess.Popen(
-            ["sh", "-c", command],
+            self._machine.command(["sh", "-c", command]),
             cwd=self.files,
             env=self._environment,
             start_new_session=True,
-            preexec_fn=lifetime.end_with_parent,  # noqa: PLW1509 (it takes no lock)
+            preexec_fn=self._preexec_fn,  # noqa: PLW1509
             **streams,
         )
-        self._stack.enter_context(process)
-        self._stack.callback(_end_group, process.pid)
-        return process
+        return self._processes.enter_context(process)
 
 
 @contextmanager
@@ -87,19 +84,14 @@ def started(
         phase_marks.install(folder / "bin")
         with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
             tar.extractall(folder / "files")  # our own archive, of plain files
-        untimed = replace(settings, options=Options(mode="account"), faults=())
-        tpm = stack.enter_context(ProvidedTpm(folder / "tpm", profile, untimed, None))
-        host = Host(folder, tpm, timeout_s, stack)
+        trace = folder / "trace.jsonl" if profile else None
+        settings = replace(settings, start="machine", has_timeouts=True)
+        machine = stack.enter_context(Machine(folder / "tpm", profile, settings, trace))
+        host = Host(folder, machine, trace, timeout_s, stack)
         if prepare:
-            host.prepare(f"set -e\n{prepare}")
-        host.trace = folder / "trace.jsonl" if profile else None
-        tpm.resume_as(profile, settings, host.trace)
+            with machine.untimed():
+                host.prepare(f"set -e\n{prepare}")
         yield host
-
-
-def _end_group(leader: int) -> None:
-    with suppress(ProcessLookupError):
-        os.killpg(leader, signal.SIGKILL)
 
 
 def _tail_of(log: Path) -> str:

@@ -1,19 +1,19 @@
 """Did the TPM's work grow between two runs of a study?
 
-Only counts and charged time are compared, on repeats that had the same seed. Neither depends on the
-host or its load, so a difference is the workload's.
+Only counts and mean times are compared. Neither depends on a seed, the host or its load, so a
+difference is the workload's.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from statistics import fmean
 
+from swtpm_timing import traces
 from swtpm_timing.errors import InputError
 from swtpm_timing.studies import budgets, checks
 from swtpm_timing.studies.checks import Check, Verdict
 from swtpm_timing.studies.results import Finished, Results, Tolerance
-from swtpm_timing.traces import add_up
 
 FORMAT = 1
 
@@ -65,6 +65,7 @@ class Comparison:
     changes: list[Change]
     checks: list[Check]
     phases: list[Growth]
+    packages: dict[str, tuple[str | None, str | None]]  # whose versions differ: OLD's, and NEW's
 
 
 def compare(old: Results, new: Results) -> Comparison:
@@ -76,6 +77,7 @@ def compare(old: Results, new: Results) -> Comparison:
         )
     changes: list[Change] = []
     phases: list[Growth] = []
+    packages = {}
     verdicts = checks.completeness(new)
     verdicts += [
         replace(c, name=f"in OLD, {c.name}") for c in checks.failed(checks.completeness(old))
@@ -87,44 +89,107 @@ def compare(old: Results, new: Results) -> Comparison:
             cause = f"only {'OLD' if key in before else 'NEW'} has results for it"
             verdicts.append(Check(subject, _NAME, missing, cause + _ALLOWED))
             continue
-        total, *commands = _changes(subject, before[key], after[key], new.manifest.tolerance)
-        for cause in _unseen(before[key], after[key]):
+        for cause in _missing_data(before[key], after[key]):
             verdicts.append(Check(subject, "both ran alike", missing, cause + _ALLOWED))
+        pair = _paired(subject, before[key], after[key])
+        (total, *commands), grown = _judge(subject, *pair, new.manifest.tolerance)
+        was, now = (runs[0].packages for runs in pair)
+        for name in sorted(was | now) if was and now else ():
+            if was.get(name) != now.get(name):
+                packages[name] = was.get(name), now.get(name)
         changes += [total, *commands]
-        grown = _growths(subject, before[key], after[key]) if total.regression else []
         phases += grown
         detail = "; ".join(map(str, [*(one for one in commands if one.regression), *grown, total]))
         verdicts.append(Check(subject, _NAME, "failed" if total.regression else "passed", detail))
-    return Comparison(changes, verdicts + budgets.check(new), phases)
+    return Comparison(changes, verdicts + budgets.check(new), phases, packages)
 
 
-def _growths(subject: str, old: list[Finished], new: list[Finished]) -> list[Growth]:
-    """Return the phases that grew, the most first. A run of one phase has nothing to tell apart."""
-    counts: defaultdict[str, float] = defaultdict(float)
-    times_ms: defaultdict[str, float] = defaultdict(float)
-    units_ms: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
-    for sign, runs in zip((-1, 1), _paired(subject, old, new), strict=True):
-        weight = sign / len(runs)
-        for phase in (one for run in runs for one in run.result.phases):
-            if phase.kind == "trusted" and phase.tpm:
-                counts[phase.name] += weight * phase.tpm.count
-                times_ms[phase.name] += weight * phase.tpm.charged_ms
+class _Means:
+    """One side's trusted phases, as means over its repeats. The command None stands for all."""
+
+    def __init__(self, runs: list[Finished]) -> None:
+        self.counts: defaultdict[str | None, float] = defaultdict(float)
+        self.highest_counts: Counter[str] = Counter()
+        self.ms: defaultdict[str | None, float] = defaultdict(float)
+        self.phase_counts: defaultdict[str, float] = defaultdict(float)
+        self.phase_ms: defaultdict[tuple[str, str | None], float] = defaultdict(float)
+        self.unit_ms: defaultdict[tuple[str, str], float] = defaultdict(float)
+        for run in runs:
+            self.highest_counts |= Counter({row.command: row.requests for row in run.tpm.commands})
+            for phase in (one for one in run.result.phases if one.kind == "trusted"):
+                for row in phase.tpm.commands if phase.tpm else ():
+                    self.phase_counts[phase.name] += row.requests / len(runs)
+                    for command in (None, row.command):
+                        self.counts[command] += row.requests / len(runs)
+                        self.ms[command] += row.expected_ms / len(runs)
+                        self.phase_ms[phase.name, command] += row.expected_ms / len(runs)
                 for unit in phase.units:
-                    units_ms[phase.name][unit.name or ""] += weight * unit.tpm.charged_ms
+                    self.unit_ms[phase.name, unit.name or ""] += unit.tpm.expected_ms / len(runs)
+
+
+def _judge(
+    subject: str, old_runs: list[Finished], new_runs: list[Finished], tolerance: Tolerance
+) -> tuple[list[Change], list[Growth]]:
+    """Return the total and then each command that differs, and the phases that grew."""
+    old, new = _Means(old_runs), _Means(new_runs)
+    names = sorted(
+        old.highest_counts | new.highest_counts, key=lambda c: (old.ms[c] - new.ms[c], c)
+    )
+    most = 1 + tolerance.count_percent / 100
+    worse = {name for name in names if round(new.counts[name], 6) > old.highest_counts[name] * most}
+    worse |= _slower(old, new, names, tolerance.charged_percent / 100)
+    # Replacing an expensive command by several cheap ones is no regression.
+    if new.ms[None] < old.ms[None] * (1 - tolerance.charged_percent / 100) - _ROUNDING_MS:
+        worse.clear()
+    changes = []
+    for name in (None, *names):
+        figures = old.counts[name], new.counts[name], old.ms[name], new.ms[name]
+        old_count, new_count, old_ms, new_ms = (round(one, 6) for one in figures)
+        if name is None or old_count != new_count or abs(old_ms - new_ms) > _ROUNDING_MS:
+            regression = name in worse if name else bool(worse)
+            changes.append(Change(subject, name, old_count, new_count, old_ms, new_ms, regression))
+    # A run of one phase has nothing to tell apart.
+    has_phases = len(set().union(*map(_trusted_phases, old_runs + new_runs))) > 1
+    return changes, _growths(subject, old, new) if worse and has_phases else []
+
+
+def _slower(old: _Means, new: _Means, names: list[str], share: float) -> set[str]:
+    """Return the commands that made a phase slower, by more than this share of its total."""
+    # Where OLD's own repeats disagree on a count, NEW may take the time of the highest.
+    room = {c: old.highest_counts[c] / old.counts[c] if old.counts[c] else 1 for c in names}
+    in_run = {c: new.ms[c] - old.ms[c] * room[c] for c in names}
+    slower = set()
+    for phase in new.phase_counts:
+        allowed_ms = old.phase_ms[phase, None] * share + _ROUNDING_MS
+        here = {c: new.phase_ms[phase, c] - old.phase_ms[phase, c] * room[c] for c in names}
+        # Work that only moved here from another phase adds nothing to the run.
+        if min(sum(here.values()), sum(in_run.values())) > allowed_ms:
+            added = {c: min(here[c], in_run[c]) for c in names}
+            slower |= {c for c in names if added[c] > allowed_ms} or {
+                max(added, key=added.__getitem__)
+            }
+    return slower
+
+
+def _growths(subject: str, old: _Means, new: _Means) -> list[Growth]:
     growths = []
-    for name in sorted(times_ms, key=lambda name: -times_ms[name]):
-        count, ms, units = round(counts[name], 6), round(times_ms[name], 6), units_ms[name]
-        if len(times_ms) > 1 and (count > 0 or ms > _ROUNDING_MS):
+    for name, new_count in new.phase_counts.items():
+        count = round(new_count - old.phase_counts[name], 6)
+        ms = round(new.phase_ms[name, None] - old.phase_ms[name, None], 6)
+        units = {
+            key[1]: own - old.unit_ms[key] for key, own in new.unit_ms.items() if key[0] == name
+        }
+        if count > 0 or ms > _ROUNDING_MS:
             most = max(units, key=units.__getitem__, default=None)
             growths.append(Growth(subject, name, most or None, count, ms))
-    return growths
+    return sorted(growths, key=lambda growth: -growth.more_charged_ms)
 
 
-def _unseen(old: list[Finished], new: list[Finished]) -> Iterator[str]:
-    """Yield what the comparison leaves out, or what would pass in it for a saving."""
-    olds, news = ({run.cell.options.seed: run for run in runs} for runs in (old, new))
-    for seed in sorted(olds.keys() ^ news.keys()):
-        yield f"only {'OLD' if seed in olds else 'NEW'} has the repeat with the seed {seed}"
+def _missing_data(old: list[Finished], new: list[Finished]) -> Iterator[str]:
+    """Yield what only one side has, and missing data that looks like a speed-up."""
+    olds, news = ({run.cell.repeat for run in runs} for runs in (old, new))
+    for repeat in sorted(olds ^ news):
+        yield f"only {'OLD' if repeat in olds else 'NEW'} has repeat {repeat}"
     always = set.intersection(*map(_trusted_phases, old))
     for phase in sorted({name for run in new for name in always - _trusted_phases(run)}):
         yield f"NEW lacks the phase {phase!r}, or no longer counts it"
@@ -136,63 +201,36 @@ def _trusted_phases(run: Finished) -> set[str]:
     return {phase.name for phase in run.result.phases if phase.kind == "trusted"}
 
 
-def _changes(
-    subject: str, old: list[Finished], new: list[Finished], tolerance: Tolerance
-) -> list[Change]:
-    """Return the total, and then each command that differs, from the largest growth down."""
-    old, new = _paired(subject, old, new)
-    names = sorted({row.command for run in (*old, *new) for row in run.tpm.commands})
-    total, *rows = [_change(subject, name, old, new, tolerance) for name in (None, *names)]
-    # Replacing an expensive command by several cheap ones is no regression.
-    gain = total.new_charged_ms < total.old_charged_ms * (1 - tolerance.charged_percent / 100)
-    rows = [
-        replace(row, regression=row.regression and not gain)
-        for row in sorted(rows, key=lambda row: row.old_charged_ms - row.new_charged_ms)
-        if row.old_count != row.new_count
-        or abs(row.old_charged_ms - row.new_charged_ms) > _ROUNDING_MS
-    ]
-    return [replace(total, regression=any(row.regression for row in rows)), *rows]
-
-
 def _paired(
     subject: str, old: list[Finished], new: list[Finished]
 ) -> tuple[list[Finished], list[Finished]]:
+    """Return the repeats that both have. Refuse runs whose times mean different things."""
     a, b = old[0].cell, new[0].cell
-    seeds = {run.cell.options.seed for run in old} & {run.cell.options.seed for run in new}
+    if bool(a.options.persona) != bool(b.options.persona):
+        has, lacks = ("OLD", "NEW") if a.options.persona else ("NEW", "OLD")
+        raise InputError(
+            f"{subject}: {has} ran with the chip's persona and {lacks} without it, as release 0.1.0"
+            f" did by default. Run {lacks} again with it, or {has} with persona = false"
+        )
+    repeats = {run.cell.repeat for run in old} & {run.cell.repeat for run in new}
     for what, same in (
-        ("seeds", bool(seeds)),
+        ("repeats finished", bool(repeats)),
         ("scales", a.options.scale == b.options.scale),
-        ("variances", a.options.variance == b.options.variance),
         ("options", a.other_options == b.other_options),
         ("releases of the profile", a.profile_digest == b.profile_digest),
+        ("releases of the persona", len(_personas([old[0], new[0]])) <= 1),
     ):
         if not same:
             raise InputError(f"{subject}: OLD and NEW ran with different {what}; run OLD again")
     return (
-        [run for run in old if run.cell.options.seed in seeds],
-        [run for run in new if run.cell.options.seed in seeds],
+        [run for run in old if run.cell.repeat in repeats],
+        [run for run in new if run.cell.repeat in repeats],
     )
 
 
-def _change(
-    subject: str,
-    command: str | None,
-    old: Sequence[Finished],
-    new: Sequence[Finished],
-    tolerance: Tolerance,
-) -> Change:
-    old_counts, old_ms = _counts_and_time(command, old)
-    new_counts, new_ms = _counts_and_time(command, new)
-    old_count, new_count = fmean(old_counts), fmean(new_counts)
-    # Where OLD's own repeats disagree, NEW may go as far as the highest of them.
-    allowed_count = max(old_counts) * (1 + tolerance.count_percent / 100)
-    room = max(old_counts) / old_count if old_count else 1
-    allowed_ms = old_ms * room * (1 + tolerance.charged_percent / 100) + _ROUNDING_MS
-    grew = new_count > allowed_count or new_ms > allowed_ms
-    return Change(subject, command, old_count, new_count, old_ms, new_ms, grew)
-
-
-def _counts_and_time(command: str | None, runs: Sequence[Finished]) -> tuple[list[int], float]:
-    """Return each repeat's count, and the mean charged time."""
-    totals = [add_up([run.tpm], command) for run in runs]
-    return [one.count for one in totals], round(fmean(one.charged_ms for one in totals), 6)
+def _personas(runs: list[Finished]) -> set[str | None]:
+    digests = set()
+    for path in (path for run in runs for path in run.traces.values()):
+        with suppress(InputError):  # A damaged trace fails a check of its own.
+            digests.add(traces.read(path).header.get("persona"))
+    return digests

@@ -1,6 +1,5 @@
-"""Reads a study file into cells. Every mistake that needs no VM to be seen is reported here."""
+"""Reads a study file into cells. It reports every mistake that can be found without a VM."""
 
-import hashlib
 import itertools
 import re
 from collections.abc import Iterator, Mapping
@@ -8,22 +7,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from swtpm_timing import profiles
-from swtpm_timing._support.tomlfile import Table
+from swtpm_timing._support.formats import Table
 from swtpm_timing.errors import InputError, suggestion
 from swtpm_timing.guests.guest import TIMEOUT_S
-from swtpm_timing.options import Option
-from swtpm_timing.plugin import extension_files
-from swtpm_timing.plugin.settings import OPTIONS, Settings
+from swtpm_timing.launch import extension_files
+from swtpm_timing.launch.settings import Settings
+from swtpm_timing.options import OPTIONS, Option
 from swtpm_timing.pricing import TPM_VERSIONS
 from swtpm_timing.profiles import Profile
-from swtpm_timing.profiles.digests import persona_digest
-from swtpm_timing.profiles.store import is_installed, own_files, persona_of
+from swtpm_timing.profiles.model import persona_digest
+from swtpm_timing.profiles.store import is_installed, own_files
 from swtpm_timing.scenarios import definition, runner
-from swtpm_timing.scenarios.application import Application
-from swtpm_timing.scenarios.definition import Scenario, Value
-from swtpm_timing.studies import applications, budget_tables
+from swtpm_timing.scenarios.definition import Value
+from swtpm_timing.scenarios.runner import Software
+from swtpm_timing.studies import applications, budgets
 from swtpm_timing.studies.applications import Sources
-from swtpm_timing.studies.results import Cell, Manifest, Tolerance, Workload, canonical
+from swtpm_timing.studies.results import Cell, Manifest, Tolerance, Workload, digest_of
 
 FORMAT = 1
 REPEATS = 3
@@ -35,7 +34,6 @@ _KEYS = (
 )
 _SCENARIO_KEYS = ("tpm_version", "parameters")
 _NOT_IN_A_LINE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
-_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ class Study:
 
     @property
     def own_profiles(self) -> list[Profile]:
-        """Those that were given as files."""
+        """The profiles that were given as files."""
         chips = {plan.profile.name: plan.profile for plan in self.plans.values() if plan.profile}
         return [chip for chip in chips.values() if not is_installed(chip)]
 
@@ -65,11 +63,9 @@ class Study:
 
     def require_outside(self, results: Path) -> None:
         """Results in a scenario's folder would count as a change to it, after every cell."""
-        for scenario in (plan.scenario for plan in self.plans.values()):
-            if isinstance(scenario, Application):
-                continue
-            if results.resolve().is_relative_to(scenario.folder):
-                raise InputError(f"{results} is inside the scenario {scenario.folder}: use -o")
+        for folder in {plan.scenario.folder for plan in self.plans.values()}:
+            if folder and results.resolve().is_relative_to(folder):
+                raise InputError(f"{results} is inside the scenario {folder}: use -o")
 
 
 @dataclass(frozen=True)
@@ -88,11 +84,16 @@ def load(path: Path) -> Study:
     sources = Sources(path)
     chips, settings = _profiles(top, sources), _settings(top)
     with top.blamed("persona"):
-        personas = {one.name: persona_digest(persona_of(one)) for one in chips if settings.persona}
+        personas = {one.name: settings.persona_of(one) for one in chips}
     repeats = _positive(top, "repeats", REPEATS, MAX_CELLS)
     listed = top.table("scenarios")
     _require_few_enough(top, repeats, chips)
-    rows = [row for name in listed for row in _rows(listed, name, sources, chips)]
+    rows = [
+        row
+        for name in listed
+        for software, fixed in _software(listed, name, sources)
+        for row in _rows(listed, name, software, chips, fixed)
+    ]
     if not rows:
         raise top.error("scenarios", "missing; add a table such as [scenarios.sealed-storage]")
     for chip in chips:
@@ -102,10 +103,10 @@ def load(path: Path) -> Study:
     if (count := repeats * sum(len(row.chips) for row in rows)) > MAX_CELLS:
         raise top.error("repeats", f"the study would have {count} cells; the limit is {MAX_CELLS}")
 
-    digests = {chip.name: profiles.digest(chip) for chip in chips}
+    digests = {name: persona_digest(one) for name, one in personas.items() if one}
     # Repeat by repeat, so that a host that slows down over the hours slows all profiles alike.
     planned = [
-        _cell(row, chip, digests, personas, settings, repeat)
+        _cell(row, chip, digests, settings, repeat)
         for repeat in range(1, repeats + 1)
         for row in rows
         for chip in row.chips
@@ -114,7 +115,7 @@ def load(path: Path) -> Study:
     manifest = Manifest(
         name=_printable(top, "name", top.optional_text("name") or path.stem),
         cells=cells,
-        budgets=[budget_tables.read(one, planned) for one in top.tables("budgets")],
+        budgets=[budgets.read_budget(one, planned) for one in top.tables("budgets")],
         tolerance=_tolerance(top.table("tolerance")),
     )
     timeout_s = _positive(top, "timeout_s", int(TIMEOUT_S), 86400)
@@ -123,7 +124,7 @@ def load(path: Path) -> Study:
 
 
 def _require_few_enough(top: Table, repeats: int, chips: list[Profile]) -> None:
-    """Count the cells from below, before any is built."""
+    """Check a lower bound on the number of cells, before any is built."""
     listed, workloads = top.table("scenarios"), 0
     for name in listed:
         given = listed.table(name).table("parameters")
@@ -179,8 +180,13 @@ def _settings(top: Table) -> Settings:
 def _value(top: Table, option: Option) -> Value:
     if option.choices:
         return top.choice(option.name, option.choices)
+    if option.kind is str:
+        text = ",".join(top.texts(option.name))
+        with top.blamed(option.name):
+            Settings().with_options({option.name: text})
+        return text
     if option.kind is bool:
-        return top.flag(option.name, default=option.default)
+        return top.flag(option.name, default=False)
     # Results are JSON, whose readers lose the last digits of a larger number.
     value = (top.count if option.kind is int else top.number)(option.name, min(option.most, 2**53))
     with top.blamed(option.name):
@@ -188,21 +194,8 @@ def _value(top: Table, option: Option) -> Value:
     return value
 
 
-def _rows(listed: Table, name: str, sources: Sources, chips: list[Profile]) -> Iterator[_Row]:
-    where = listed.table(_printable(listed, name, name))
-    scenario = _scenario(listed, name, sources)
-    if "boot" not in where:
-        yield from _rows_of(listed, name, scenario, chips, {})
-        return
-    assert isinstance(scenario, Application)
-    if "boot" in where.table("parameters"):
-        raise where.table("parameters").error("boot", "is taken: it says which boot a workload is")
-    for which, own in applications.boots(where, scenario).items():
-        yield from _rows_of(listed, name, own, chips, {"boot": which})
-
-
-def _rows_of(
-    listed: Table, name: str, scenario: Scenario, chips: list[Profile], fixed: dict[str, Value]
+def _rows(
+    listed: Table, name: str, scenario: Software, chips: list[Profile], fixed: dict[str, Value]
 ) -> Iterator[_Row]:
     where = listed.table(name)
     versions = _versions(where, scenario, chips)
@@ -215,7 +208,7 @@ def _rows_of(
         extensions = scenario.extensions.get(version, ())
         with listed.blamed(name):
             code = extension_files.digest(extensions)
-        inputs_digest = hashlib.sha256(canonical([inputs, code])).hexdigest()
+        inputs_digest = digest_of(inputs, code)
         # Stock swtpm has no extensions, and so cannot be the baseline of a scenario that needs one.
         columns = [*([] if extensions else [None]), *fitting]
         for given in (fixed | values for values in _grid(where, scenario)):
@@ -225,15 +218,23 @@ def _rows_of(
             yield _Row(Workload(name, version, shown), plan, inputs_digest, columns)
 
 
-def _scenario(listed: Table, name: str, sources: Sources) -> Scenario:
-    where = listed.table(name)
+def _software(
+    listed: Table, name: str, sources: Sources
+) -> list[tuple[Software, dict[str, Value]]]:
+    """Return what a table runs. Each kind of boot is an entry, with a parameter that names it."""
+    where = listed.table(_printable(listed, name, name))
     where.allow_only(("command", "boot", "folder", *_SCENARIO_KEYS, *applications.STUDY_KEYS))
     if "command" in where or "boot" in where:
         if "folder" in where:
             raise where.error(
                 "folder", "is for a scenario in Python; it cannot go with `command` or `boot`"
             )
-        return applications.read(where, sources, where.optional_text("command") or "")
+        own = applications.read(where, sources, where.optional_text("command") or "")
+        if "boot" not in where:
+            return [(own, {})]
+        if "boot" in where.table("parameters"):
+            raise where.table("parameters").error("boot", "is reserved: it names the kind of boot")
+        return [(one, {"boot": which}) for which, one in applications.boots(where, own).items()]
     for key in applications.STUDY_KEYS:
         if key in where:
             raise where.error(
@@ -243,15 +244,15 @@ def _scenario(listed: Table, name: str, sources: Sources) -> Scenario:
         folder = sources.path(where, "folder", where.text("folder"))
         sources.under(where, "folder", folder)
         with where.blamed("folder"):
-            return definition.load(folder)
+            return [(definition.load(folder), {})]
     shipped = {one.name: one for one in definition.shipped()}
     if name not in shipped:
         cause = f"no shipped scenario has this name{suggestion(name, shipped)}"
         raise listed.error(name, f"{cause}; one of your own needs a `command` or a `folder`")
-    return shipped[name]
+    return [(shipped[name], {})]
 
 
-def _own_versions(where: Table, scenario: Scenario) -> list[str]:
+def _own_versions(where: Table, scenario: Software) -> list[str]:
     if "tpm_version" not in where:
         return list(scenario.tpm_versions)
     asked = list(dict.fromkeys(map(str, where.values("tpm_version"))))
@@ -261,7 +262,7 @@ def _own_versions(where: Table, scenario: Scenario) -> list[str]:
     return asked
 
 
-def _versions(where: Table, scenario: Scenario, chips: list[Profile]) -> list[str]:
+def _versions(where: Table, scenario: Software, chips: list[Profile]) -> list[str]:
     """A profile that fits either version runs on those asked for, or else beside the others."""
     own = _own_versions(where, scenario)
     stated = {chip.tpm_version for chip in chips}
@@ -270,14 +271,12 @@ def _versions(where: Table, scenario: Scenario, chips: list[Profile]) -> list[st
     return [version for version in own if version in stated] or (own[:1] if None in stated else [])
 
 
-def _grid(where: Table, scenario: Scenario) -> list[dict[str, Value]]:
+def _grid(where: Table, scenario: Software) -> list[dict[str, Value]]:
     given = where.table("parameters")
     axes: dict[str, list[Value]] = {}
     for name in given:
         values = given.values(name)
         with given.blamed(name):
-            if isinstance(scenario, Application) and not _VARIABLE.fullmatch(name):
-                raise InputError("names a shell variable, so use letters, digits and _")
             parsed = [scenario.values({name: one})[name] for one in values]
             axes[name] = list(dict.fromkeys(parsed))
             if len(set(map(repr, parsed))) > len(axes[name]):
@@ -288,22 +287,15 @@ def _grid(where: Table, scenario: Scenario) -> list[dict[str, Value]]:
 
 
 def _cell(
-    row: _Row,
-    chip: Profile | None,
-    digests: Mapping[str, str],
-    personas: Mapping[str, str],
-    settings: Settings,
-    repeat: int,
+    row: _Row, chip: Profile | None, personas: Mapping[str, str], settings: Settings, repeat: int
 ) -> tuple[Cell, runner.Plan]:
     seed = settings.options.seed + repeat - 1
-    settings = settings.with_options({"seed": seed}) if chip else Settings()
-    name, options, others = chip.name if chip else None, settings.options, settings.other_options
-    digest = digests[chip.name] if chip else None
-    # A cell with no other option keeps the id that it had before there were any.
-    identity = [row.workload, row.inputs_digest, name, digest, options, repeat, *others.items()]
-    identity += [personas[chip.name]] if chip and personas else []
-    cell_id = hashlib.sha256(canonical(identity)).hexdigest()[:16]
-    cell = Cell(cell_id, row.workload, name, digest, options, repeat, others)
+    settings = settings.with_options({"seed": seed}).resolved(chip) if chip else Settings()
+    name, digest = (chip.name, profiles.digest(chip)) if chip else (None, None)
+    options, persona = settings.options, personas.get(name or "")
+    asked = row.workload, row.inputs_digest, name, digest, persona, options.pricing, options.others
+    cell_id = digest_of(*asked, repeat)[:16]
+    cell = Cell(cell_id, row.workload, name, digest, options, repeat, options.others)
     return cell, replace(row.plan, profile=chip, settings=settings)
 
 

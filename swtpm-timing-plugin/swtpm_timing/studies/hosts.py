@@ -1,8 +1,4 @@
-"""Spreads a study's cells over the hosts of an Ansible inventory.
-
-Each host takes the next cell when it is free, and sends back the cell's folder. A host that sends
-none is lost: it gets no more, and its cell goes back to the head of the queue.
-"""
+"""Runs a study's cells on the hosts of an Ansible inventory. Each sends back its cell's folder."""
 
 import json
 import os
@@ -13,22 +9,20 @@ import tarfile
 import tempfile
 import threading
 import zipfile
-from collections.abc import Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ansible_runner
 import msgspec
 
 from swtpm_timing._support import processes
-from swtpm_timing._support.messages import Progress, tail
+from swtpm_timing._support.messages import tail
 from swtpm_timing.errors import Error, InputError
 from swtpm_timing.studies import store
 from swtpm_timing.studies.definition import Study
-from swtpm_timing.studies.execution import Schedule
 from swtpm_timing.studies.results import Cell, Outcome
 from swtpm_timing.studies.store import Store
 
@@ -58,90 +52,70 @@ def read(path: Path) -> Inventory:
     return Inventory(path.absolute(), sorted(hosts))
 
 
-def run(study: Study, results: Store, inventory: Inventory, progress: Progress) -> None:
-    schedule = Schedule(study, results, progress)
-    if not schedule.waiting:
-        return
-    stop = threading.Event()
-    with _bundled(study) as bundle, ThreadPoolExecutor(len(inventory.hosts)) as pool:
-        hosts = [_Host(name, inventory.path, bundle, stop) for name in inventory.hosts]
+@contextmanager
+def of(inventory: Inventory, study: Study, results: Store) -> Iterator[list["Host"]]:
+    """Yield a worker for each host. Afterwards, remove the study's files from them."""
+    with tempfile.TemporaryDirectory(prefix="swtpm-timing-study-") as scratch:
+        bundle = Path(scratch, "study.tar")
+        with tarfile.open(bundle, "w", dereference=True) as tar:
+            for path in sorted({study.path, *study.files}):
+                tar.add(path, f"files{path}")
+        shared = {"study_bundle": str(bundle), "study_file": str(study.path.relative_to("/"))}
+        stop = threading.Event()
+        hosts = [Host(name, inventory.path, results, shared, stop) for name in inventory.hosts]
         try:
-            _dispatch(schedule, hosts, pool, results, progress)
+            yield hosts
         finally:
             stop.set()
-            list(pool.map(_Host.leave, hosts))
-    if schedule.waiting:
-        raise Error(
-            f"every host is lost; run this again for the {len(schedule.waiting)} cells left"
-        )
+            with ThreadPoolExecutor(len(hosts)) as pool:
+                list(pool.map(Host.leave, hosts))
 
 
-def _dispatch(
-    schedule: Schedule,
-    hosts: list["_Host"],
-    pool: ThreadPoolExecutor,
-    results: Store,
-    progress: Progress,
-) -> None:
-    idle = list(hosts)
-    running: dict[Future[None], tuple[_Host, Cell]] = {}
-    while running or (idle and schedule.waiting):
-        while idle and schedule.waiting:
-            host, cell = idle.pop(0), schedule.waiting.pop(0)
-            running[pool.submit(host.run, cell, results)] = host, cell
-        for future in wait(running, return_when=FIRST_COMPLETED).done:
-            host, cell = running.pop(future)
-            try:
-                future.result()
-            except Error as error:
-                progress(f"Lost the host {host.name}; its cell goes to another:\n{error}")
-                schedule.waiting.insert(0, cell)
-            else:
-                idle.append(host)
-                schedule.report_on(cell, f", at {host.name}")
+class HostError(Error):
+    """A host cannot be reached, or sent no result."""
 
 
-@dataclass(frozen=True)
-class _Bundle:
-    archive: Path
-    study_file: str  # inside it, under files/
+class Host:
+    """An `execution.Worker`."""
 
-
-@contextmanager
-def _bundled(study: Study) -> Iterator[_Bundle]:
-    """Pack the files that the study reads, in the places that they have to one another."""
-    files = {study.path, *study.files}
-    with tempfile.TemporaryDirectory(prefix="swtpm-timing-study-") as scratch:
-        archive = Path(scratch, "study.tar")
-        with tarfile.open(archive, "w", dereference=True) as tar:
-            for path in sorted(files):
-                tar.add(path, f"files{path}")
-        yield _Bundle(archive, str(study.path.relative_to("/")))
-
-
-class _Host:
-    def __init__(self, name: str, inventory: Path, bundle: _Bundle, stop: threading.Event) -> None:
+    def __init__(
+        self,
+        name: str,
+        inventory: Path,
+        results: Store,
+        shared: dict[str, str],
+        stop: threading.Event,
+    ) -> None:
         self.name = name
-        self._inventory, self._stop = inventory, stop
+        self._inventory, self._results, self._stop = inventory, results, stop
         self._entered = False
         self._turn = threading.Lock()
-        self._variables = {
-            "study_host": name,
-            "study_folder": f"/var/tmp/swtpm-timing-{secrets.token_hex(8)}",
-            "study_bundle": str(bundle.archive),
-            "study_file": bundle.study_file,
-        }
+        folder = f"/var/tmp/swtpm-timing-{secrets.token_hex(8)}"
+        self._variables = shared | {"study_host": name, "study_folder": folder}
 
-    def run(self, cell: Cell, results: Store) -> None:
-        """Run a cell, which may fail. An `Error` means that the host did."""
+    def run(self, cell: Cell) -> None:
+        with self._ask("cell", [cell]) as archive, self._results.filling(cell) as folder:
+            self._unpack(archive, cell, folder)
+
+    def fingerprints(self, cells: Sequence[Cell]) -> list[str | None]:
+        try:
+            with self._ask("fingerprints", cells) as answer:
+                return list(answer.read_text("ascii", "replace").split())
+        except HostError:  # It is reported as lost once it gets a cell.
+            return []
+
+    @contextmanager
+    def _ask(self, command: str, cells: Sequence[Cell]) -> Iterator[Path]:
+        """Run a hidden command of `swtpm-timing study` there, and yield the file that it wrote."""
         with self._turn, tempfile.TemporaryDirectory(prefix="swtpm-timing-cell-") as scratch:
             if not self._entered:
                 self._entered = True
                 self._play("enter", cancel=self._stop)
-            archive = Path(scratch, "cell.zip")
-            self._play("cell", cancel=self._stop, study_cell=cell.id, study_archive=str(archive))
-            with results.filling(cell) as folder:
-                self._unpack(archive, cell, folder)
+            answer, ids = Path(scratch, "answer"), ",".join(cell.id for cell in cells)
+            self._play(
+                "ask", self._stop, study_command=command, study_cells=ids, study_answer=str(answer)
+            )
+            yield answer
 
     def leave(self) -> None:
         with self._turn, suppress(Error):
@@ -152,19 +126,24 @@ class _Host:
         try:
             with zipfile.ZipFile(archive) as received:
                 for member in received.infolist():
-                    # Opened by its last name alone, so that nothing lands outside the folder.
+                    # Opened by its base name, so that nothing lands outside the folder.
                     target = folder / Path(member.filename).name
                     with received.open(member) as source, target.open("wb") as file:
                         shutil.copyfileobj(source, file)
         except (zipfile.BadZipFile, FileNotFoundError, IsADirectoryError) as error:
-            raise Error(f"    it sent no usable result: {error}") from None
+            raise HostError(f"    it sent no usable result: {error}") from None
         if not (folder / store.ERROR).exists():
-            outcome = store.read(folder / store.OUTCOME, Outcome)
+            try:
+                outcome = store.read(folder / store.OUTCOME, Outcome)
+            except InputError as error:
+                raise HostError(f"    {error}") from None
             if outcome.cell != cell:
-                raise Error("    it sent the result of another cell")
+                raise HostError("    it sent the result of another cell")
             store.write(folder / store.OUTCOME, msgspec.structs.replace(outcome, host=self.name))
 
     def _play(self, playbook: str, cancel: threading.Event | None, **variables: str) -> None:
+        import ansible_runner  # slow to load
+
         with tempfile.TemporaryDirectory(prefix="swtpm-timing-ansible-") as private:
             # Tagged as unsafe, a file's name is never taken for a template.
             values = Path(private, "variables.yml")
@@ -189,7 +168,7 @@ class _Host:
             )
             if runner.rc or not (runner.stats or {}).get("ok"):
                 with runner.stdout as output:
-                    raise Error(tail(_cause(list(runner.events)) or output.read(), 10))
+                    raise HostError(tail(_cause(list(runner.events)) or output.read(), 10))
 
 
 def _cause(events: list[dict[str, Any]]) -> str:

@@ -1,18 +1,19 @@
-"""What a study is made of, and what it leaves behind. All of these are stored, as JSON."""
+"""A study's cells and budgets, and their results, as they are stored in JSON."""
 
+import hashlib
 import json
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
+from swtpm_timing._support.formats import read_text
 from swtpm_timing.options import Options
 from swtpm_timing.scenarios.application import text_of
 from swtpm_timing.scenarios.definition import Value
-from swtpm_timing.scenarios.results import Result
+from swtpm_timing.scenarios.results import PACKAGES, Result
 from swtpm_timing.traces import Summary
 
 FORMAT = 1
@@ -35,7 +36,7 @@ class Workload(msgspec.Struct, frozen=True):
 
 
 class Cell(msgspec.Struct, frozen=True):
-    """One run. `id` is a digest of all that decides its result. No profile means stock swtpm."""
+    """One run. `id` is a digest of what the study asks of it. No profile means stock swtpm."""
 
     id: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{16}\Z")]
     workload: Workload
@@ -44,6 +45,10 @@ class Cell(msgspec.Struct, frozen=True):
     options: Options
     repeat: int  # from 1
     other_options: dict[str, Value] = {}  # those not at their defaults
+
+    def __post_init__(self) -> None:
+        others: dict[str, Any] = self.other_options  # Older results have these only here.
+        msgspec.structs.force_setattr(self, "options", replace(self.options, **others))
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -63,6 +68,10 @@ class Budget(msgspec.Struct, frozen=True):
     max_count: int | None = None
     may_be_missing: bool = False
     unit: str | None = None
+    min_per_second: float | None = None  # of the phase's operations, as the TPM allows
+    metric: str | None = None
+    min_value: float | None = None
+    max_value: float | None = None
 
     def names(self, phase: str) -> bool:
         """A phase that occurs again has a number after its name."""
@@ -95,7 +104,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Outcome(msgspec.Struct, frozen=True, kw_only=True):
-    """cell.json: a finished cell, with what a rerun needs."""
+    """cell.json: a finished cell, with where and on what it ran."""
 
     format: int = FORMAT
     cell: Cell
@@ -105,6 +114,7 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     result: Result
     jobs: int = 1  # how many cells ran at once
     cpu_wait_percent: float | None = None  # of its time, in which a process of the host had to wait
+    fingerprint: str | None = None  # of the software that it ran on, if all of that is known
 
 
 @dataclass(frozen=True)
@@ -121,6 +131,15 @@ class Finished:
         return self.outcome.result
 
     @property
+    def packages(self) -> dict[str, str]:
+        """The versions of the packages in its guests, as far as they were kept."""
+        lists = (path.with_name(f"{guest}{PACKAGES}") for guest, path in self.traces.items())
+        lines = (
+            line for one in lists if one.is_file() for line in read_text(one, 1 << 22).split("\n")
+        )
+        return dict(line.partition(" ")[::2] for line in lines if line)
+
+    @property
     def tpm(self) -> Summary:
         """The commands of the trusted phases. Stock swtpm shows none."""
         return self.result.tpm or Summary()
@@ -128,7 +147,10 @@ class Finished:
 
 @dataclass(frozen=True)
 class Results:
-    """A study as far as it has run. `failures` holds messages by the cell's id."""
+    """A study as far as it has run. `failures` holds messages by the cell's id.
+
+    A finished cell has a failure too if it was to run again, and that has not succeeded.
+    """
 
     manifest: Manifest
     finished: list[Finished]
@@ -149,6 +171,6 @@ class Results:
         return groups
 
 
-def canonical(values: Iterable[object]) -> bytes:
-    """Serialise plain values in one fixed way, for a digest."""
-    return json.dumps(msgspec.to_builtins(list(values)), sort_keys=True).encode()
+def digest_of(*values: object) -> str:
+    text = json.dumps(msgspec.to_builtins(values), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,11 +1,13 @@
 """A study's folder of results.
 
     study.json                 the cells that were asked for
+    study.toml                 a copy of the study file
     profiles/                  a copy of each profile that was given as a file
-    cells/ID/                  a finished cell: cell.json, and each guest's trace and console log
+    cells/ID/                  a finished cell: cell.json, and each guest's trace, console, packages
     cells/ID.failed/           a cell that failed: error.txt, and the same logs
 
-A cell's folder appears whole, by a rename, so an interruption costs only the cell that was running.
+A cell's folder appears whole, by a rename, and only then does the one that it replaces go. So an
+interruption costs only the cell that was running. While ID.failed/ exists, ID/ is out of date.
 """
 
 import fcntl
@@ -20,7 +22,8 @@ import msgspec
 
 from swtpm_timing import traces
 from swtpm_timing._support import formats, outfile
-from swtpm_timing._support.textfile import read_text
+from swtpm_timing._support.formats import read_text
+from swtpm_timing._support.outfile import make_private
 from swtpm_timing.errors import Error, InputError, blamed
 from swtpm_timing.profiles import Profile, toml_writer
 from swtpm_timing.studies.results import (
@@ -31,7 +34,7 @@ from swtpm_timing.studies.results import (
     Outcome,
     Results,
 )
-from swtpm_timing.studies.trace_results import of_traces
+from swtpm_timing.studies.trace_results import completed, of_traces
 
 MANIFEST = "study.json"
 OUTCOME = "cell.json"
@@ -57,22 +60,40 @@ class Store:
         path = self.place_of(cell, ".failed") / ERROR
         return path.read_text("utf-8", "replace") if path.exists() else None
 
-    def forget(self, cell: Cell) -> None:
-        if self.has(cell):
-            shutil.rmtree(self.place_of(cell).rename(self._cleared(cell, ".partial")))
+    def fingerprint_of(self, cell: Cell) -> str | None:
+        """Return what a cell ran on, if it has a result that is up to date."""
+        if not self.has(cell) or self.failure_of(cell):
+            return None
+        return read(self.place_of(cell) / OUTCOME, Outcome).fingerprint
+
+    def outdate(self, cell: Cell) -> None:
+        """Keep a cell's result, but let no gate pass on it until the cell has run again."""
+        if self.has(cell) and not self.failure_of(cell):
+            with self.filling(cell) as folder:
+                (folder / ERROR).write_text("it was to run again, and has not")
 
     @contextmanager
     def filling(self, cell: Cell) -> Iterator[Path]:
         """Yield a folder, for `OUTCOME` or `ERROR` and the logs, and then put it in its place."""
-        partial = self._cleared(cell, ".partial")
-        partial.mkdir(parents=True)
+        partial, place = self._cleared(cell, ".partial"), self.place_of(cell)
+        partial.mkdir(0o700, parents=True)
         try:
             yield partial
             for path in partial.iterdir():
+                make_private(path)
                 with path.open("rb") as file:
                     os.fsync(file.fileno())
-            failed = self._cleared(cell, ".failed")
-            partial.rename(failed if (partial / ERROR).exists() else self.place_of(cell))
+            make_private(partial)
+            if (partial / ERROR).exists():
+                place = self.place_of(cell, ".failed")
+            replaced = place.with_name(f"{place.name}.old")
+            shutil.rmtree(replaced, ignore_errors=True)
+            if place.exists():
+                place.rename(replaced)
+            partial.rename(place)
+            shutil.rmtree(replaced, ignore_errors=True)
+            if not place.suffix:
+                self._cleared(cell, ".failed")
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
@@ -92,10 +113,10 @@ class Store:
                 guests = {guest for phase in outcome.result.phases for guest in phase.seqs}
                 files = {guest: place / f"{guest}{_TRACE}" for guest in sorted(guests)}
                 finished.append(Finished(outcome, files))
-            elif failure := self.failure_of(cell):
+            if failure := self.failure_of(cell):
                 failures[cell.id] = failure
         copies = sorted((self.folder / _PROFILES).glob("*.toml"))
-        return Results(manifest, finished, failures, copies)
+        return completed(Results(manifest, finished, failures, copies))
 
     def _cleared(self, cell: Cell, suffix: str) -> Path:
         shutil.rmtree(self.place_of(cell, suffix), ignore_errors=True)
@@ -104,10 +125,13 @@ class Store:
 
 @contextmanager
 def opened(
-    folder: Path, manifest: Manifest, own_profiles: Iterable[Profile] = ()
+    folder: Path,
+    manifest: Manifest,
+    own_profiles: Iterable[Profile] = (),
+    study: Path | None = None,
 ) -> Iterator[Store]:
     """Take a folder for one run. Cells of earlier runs stay, also those no longer asked for."""
-    folder.mkdir(parents=True, exist_ok=True)
+    outfile.make_folder(folder)
     lock = os.open(folder, os.O_RDONLY)
     try:
         try:
@@ -122,7 +146,16 @@ def opened(
         shutil.rmtree(folder / _PROFILES, ignore_errors=True)
         for profile in own_profiles:
             toml_writer.write_whole(profile, folder / _PROFILES / f"{profile.name}.toml")
-        (folder / "cells").mkdir(exist_ok=True)
+        if study:
+            outfile.write(folder / "study.toml", study.read_bytes(), 0o600)
+        outfile.make_folder(folder / "cells")
+        for name in (MANIFEST, "study.toml", _PROFILES):
+            outfile.hand_over(folder / name)
+        for replaced in folder.glob("cells/*.old"):  # of a run that was killed between two renames
+            if replaced.with_suffix("").exists():
+                shutil.rmtree(replaced)
+            else:
+                replaced.rename(replaced.with_suffix(""))
         yield Store(folder)
     finally:
         os.close(lock)

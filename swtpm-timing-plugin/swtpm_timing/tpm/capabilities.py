@@ -1,17 +1,111 @@
-"""Asks a TPM 2.0 what it has. No question changes the TPM."""
+"""Which chip a TPM is and what it has: by asking it, or from what tpm2_getcap printed."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
+from swtpm_timing.errors import Error, InputError
 from swtpm_timing.profiles import abilities
-from swtpm_timing.profiles.persona import Abilities, Persona
-from swtpm_timing.tpm import tpm2_templates
-from swtpm_timing.tpm.tpm2 import CAPABILITY_PROPERTIES, Code, Tpm2
-from swtpm_timing.tpm.wire import TpmError, u16, u32
+from swtpm_timing.profiles.abilities import IDENTITY
+from swtpm_timing.profiles.persona import Abilities, Persona, from_text
+from swtpm_timing.tpm import tpm2
+from swtpm_timing.tpm.connection import Connection, code_of
+from swtpm_timing.tpm.tpm2 import CAPABILITY_PROPERTIES, TAG_NO_SESSIONS, Code, Tpm2
+from swtpm_timing.tpm.tpm12 import CAPABILITY_VERSION, TAG_REPLY, Tpm12
+from swtpm_timing.tpm.wire import TpmError, frame, u16, u32
+
+# TCG TPM Vendor ID Registry.
+VENDORS = {
+    "ATML": "Atmel",
+    "BRCM": "Broadcom",
+    "GOOG": "Google",
+    "IFX": "Infineon",
+    "INTC": "Intel",
+    "MSFT": "Microsoft",
+    "NTC": "Nuvoton",
+    "NTZ": "Nationz",
+    "QCOM": "Qualcomm",
+    "STM": "STMicroelectronics",
+    "WEC": "Winbond",
+}
+_NOT_STARTED = 0x100
+
 
 _ALGORITHMS, _COMMANDS, _PCRS, _CURVES = 0, 2, 5, 8
 _FIRST_FIXED, _FIRST_VARIABLE = 0x100, 0x200
 _PAGE = 256
 _IN_A_PARAMETER = 0xC0  # the bits of a response code that blames a parameter
+
+
+_NUMBER = r"(0x[0-9a-f]{1,8}|[0-9]{1,9})(?![.\w])"
+_ENTRY = {
+    "algorithms": r"(?:\bvalue|ALG_ID):\s*(0x[0-9a-f]{1,4})\b",
+    "commands": r"(?:\bvalue|TPMA_CC):\s*(0x[0-9a-f]{1,8})\b",
+    "curves": r"[:(]\s*(0x[0-9a-f]{1,4})\b",
+}
+GETCAP_FILES = {"algorithms": "algorithms", "commands": "commands", "curves": "ecc-curves"}
+"""The word that tpm2_getcap takes for each kind of ability."""
+
+
+@dataclass(frozen=True)
+class Chip:
+    """`manufacturer` is the TCG's code, such as IFX. What is not known is empty."""
+
+    tpm_version: str
+    manufacturer: str = ""
+    model: str = ""
+    firmware: str = ""
+
+    @classmethod
+    def from_properties(cls, values: Mapping[str, int]) -> "Chip":
+        """Read a TPM 2.0's fixed properties, by their names in `abilities.IDENTITY`."""
+
+        def joined(prefix: str) -> bytes:
+            names = [name for name in IDENTITY if name.startswith(prefix) and name in values]
+            return b"".join(u32(values[name]) for name in names)
+
+        version = joined("firmware")
+        parts = (int.from_bytes(version[at : at + 2]) for at in range(0, len(version), 2))
+        firmware = ".".join(map(str, parts))
+        return cls(
+            "2.0", _text(joined("manufacturer")), model_of(_text(joined("vendor_string"))), firmware
+        )
+
+    @property
+    def vendor(self) -> str:
+        return VENDORS.get(self.manufacturer.upper(), self.manufacturer)
+
+    def __str__(self) -> str:
+        name = " ".join(dict.fromkeys(filter(None, [self.vendor, self.model])))
+        firmware = f", firmware {self.firmware}" if self.firmware else ""
+        return f"{name} TPM {self.tpm_version}{firmware}".strip()
+
+
+def model_of(vendor_string: str) -> str:
+    """Nuvoton follows its model with a build number in binary, and with "rls"."""
+    return re.sub(r"^(NPCT\d\dx).*rls$", r"\1", vendor_string)
+
+
+def identify(connection: Connection) -> Chip:
+    """Send a TPM 2.0 command. A TPM 1.2 is recognised by the tag of its error."""
+    first = IDENTITY["manufacturer"]
+    question = u32(CAPABILITY_PROPERTIES) + u32(first) + u32(1)
+    answer = connection.transmit(frame(TAG_NO_SESSIONS, Code.GetCapability, question))
+    if answer.startswith(u16(TAG_REPLY)):
+        reply = Tpm12(connection).capability(CAPABILITY_VERSION)
+        reply.take(2)
+        firmware = ".".join(map(str, reply.take(4)))
+        reply.take(3)  # specLevel, errataRev
+        return Chip("1.2", _text(reply.take(4)), firmware=firmware)
+    if not answer.startswith(u16(TAG_NO_SESSIONS)):
+        raise Error("what answered is not a TPM")
+    if code_of(answer) == _NOT_STARTED:
+        raise Error("the TPM has not been started; run `tpm2_startup -c` first")
+    return Chip.from_properties(fixed_properties(Tpm2(connection)))
+
+
+def _text(letters: bytes) -> str:
+    return " ".join("".join(chr(letter) for letter in letters if 0x20 <= letter < 0x7F).split())
 
 
 def fixed_properties(tpm: Tpm2) -> dict[str, int]:
@@ -75,12 +169,45 @@ def _banks(tpm: Tpm2) -> list[int]:
 def _has_key_size(tpm: Tpm2, name: str) -> bool | None:
     """A cipher is tried as that of an RSA parent, since some chips make no symmetric keys."""
     algorithm, bits = divmod(abilities.number_of("key_sizes", name), 1 << 16)
-    cipher = tpm2_templates.NULL
+    cipher = tpm2.NULL
     if abilities.algorithm_of(name) != "rsa":
-        cipher, bits = u16(algorithm) + u16(bits) + tpm2_templates.algorithm("CFB"), 2048
-    parameters = tpm2_templates.algorithm("RSA") + cipher + tpm2_templates.NULL + u16(bits) + u32(0)
+        cipher, bits = u16(algorithm) + u16(bits) + tpm2.algorithm("CFB"), 2048
+    parameters = tpm2.algorithm("RSA") + cipher + tpm2.NULL + u16(bits) + u32(0)
     try:
         tpm.call(Code.TestParms, parameters)
     except TpmError as error:
         return False if error.rc & _IN_A_PARAMETER == _IN_A_PARAMETER else None
     return True
+
+
+def getcap_properties(text: str) -> dict[str, int]:
+    """Return those of `properties-fixed` that a persona can have. Other lines are passed over."""
+    values: dict[str, int] = {}
+    _, *parts = re.split(r"\bTPM2?_PT_(\w+)\s*:", text, flags=re.IGNORECASE)
+    for name, lines in zip(map(str.lower, parts[::2]), parts[1::2], strict=True):
+        is_known = name in abilities.IDENTITY or name in abilities.LIMITS
+        value = _value(name, lines) if is_known else None
+        if value is not None and values.setdefault(name, value) != value:
+            raise InputError(f"TPM2_PT_{name.upper()} has two values; give one TPM's at a time")
+    return values
+
+
+def getcap_list(kind: str, text: str) -> list[str]:
+    numbers = re.findall(_ENTRY[kind], text, re.IGNORECASE)
+    return [abilities.name_of(kind, int(number, 16)) for number in numbers]
+
+
+def _value(name: str, lines: str) -> int | None:
+    if found := re.match(rf"[\s>]*(?:(?:raw|as UINT32):\s*)?{_NUMBER}", lines, re.IGNORECASE):
+        return _number(found[1])
+    if name in abilities.TEXTS:
+        found = re.match(r'[\s>]*(?:(?:value|as string):\s*)?"(.{0,4})"', lines, re.IGNORECASE)
+        return from_text(found[1]) if found else None
+    if name == "revision" and (found := re.match(r"[\s>]*(?:value:\s*)?(\d)\.(\d\d)\b", lines)):
+        return int(found[1] + found[2])
+    found = re.match(rf"[\s>]*value:\s*{_NUMBER}", lines, re.IGNORECASE)
+    return _number(found[1]) if found else None
+
+
+def _number(text: str) -> int:
+    return int(text, 16 if text[:2].lower() == "0x" else 10)

@@ -6,15 +6,35 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from swtpm_timing.errors import Error
 
 HEADER_SIZE = 10
 MAX_RESPONSE_SIZE = 8192
 
+_RETRIES = 2
+_T = TypeVar("_T")
 
-class TimedOutError(Error):
-    """The driver gave a command up. The TPM may have run it all the same."""
+
+class DriverError(Error):
+    """The driver reported an error in place of a response. The TPM may have run the command."""
+
+
+class TimedOutError(DriverError):
+    """The driver stopped waiting for the TPM."""
+
+
+def retried(action: Callable[[], _T]) -> _T:
+    """Call `action`, and again after a driver's error, but not after a time-out: those are long."""
+    for _ in range(_RETRIES):
+        try:
+            return action()
+        except TimedOutError:
+            raise
+        except DriverError:
+            continue
+    return action()
 
 
 class Connection(ABC):

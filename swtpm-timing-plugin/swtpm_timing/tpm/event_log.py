@@ -19,7 +19,7 @@ _ALG_SHA256 = 0x000B
 
 
 class Event(NamedTuple):
-    """On a TPM 2.0, `digest` is of the SHA-256 bank."""
+    """On a TPM 2.0, `digest` is of the SHA-256 bank, and empty if that is not active."""
 
     pcr: int
     kind: int
@@ -41,9 +41,11 @@ class Log(Fields):
         return self.take(self.number())
 
 
-def extends(tpm_version: str, log: bytes) -> list[Event]:
+def extends(tpm_version: str, log: bytes, *, needs_digests: bool = True) -> list[Event]:
     """Return the events that were extended into a PCR, in order."""
-    events = (_sha1_events if tpm_version == "1.2" else _agile_events)(Log(log))
+    events = list((_sha1_events if tpm_version == "1.2" else _agile_events)(Log(log)))
+    if needs_digests and not all(event.digest for event in events):
+        raise ValueError("an event has no SHA-256 digest")
     return [event for event in events if event.kind != _EV_NO_ACTION]
 
 
@@ -66,7 +68,5 @@ def _agile_events(log: Log) -> Iterator[Event]:
             if (algorithm := log.number(2)) not in sizes:
                 raise ValueError("an event uses a bank that is not listed")
             digests[algorithm] = log.take(sizes[algorithm])
-        if _ALG_SHA256 not in digests:
-            raise ValueError("an event has no SHA-256 digest")
         log.field()
-        yield Event(pcr, kind, digests[_ALG_SHA256])
+        yield Event(pcr, kind, digests.get(_ALG_SHA256, b""))

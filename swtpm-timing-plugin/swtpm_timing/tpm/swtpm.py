@@ -1,28 +1,30 @@
 """Runs a swtpm of one's own, timed or stock. It needs neither root nor libvirt."""
 
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from swtpm_timing import traces
-from swtpm_timing._support import lifetime, requirements
-from swtpm_timing._support.stock import past_wrapper
+from swtpm_timing._support import lifetime, system
+from swtpm_timing._support.system import past_wrapper
 from swtpm_timing.errors import Error
 from swtpm_timing.faults import Fault
+from swtpm_timing.launch import preloading
+from swtpm_timing.launch.settings import Settings
 from swtpm_timing.options import Options
-from swtpm_timing.plugin import launch
-from swtpm_timing.plugin.settings import Settings
 from swtpm_timing.profiles import Profile
 from swtpm_timing.tpm.connection import SocketConnection
 
-_START_SECONDS = 60
+_START_SECONDS, _STOP_SECONDS = 60, 5
 _CMD_GET_CAPABILITY = 1
 
 
@@ -53,6 +55,9 @@ class Swtpm:
     def records(self) -> list[traces.Record]:
         return list(self.trace)
 
+    def stop(self) -> None:
+        _stop(self.process)
+
 
 @contextmanager
 def started(
@@ -72,23 +77,36 @@ def started(
 
     `in_memory` spares a long run the wait for the disk, to which swtpm flushes each store.
     """
-    requirements.require(requirements.TPM)
-    settings = Settings("", options or Options(), trace, tuple(faults), extensions=(*extensions,))
+    settings = Settings("", options or Options(), trace, tuple(faults), tuple(extensions))
     settings = settings.with_options(other_options)
-    with ExitStack() as stack:
-        scratch = tempfile.TemporaryDirectory(
-            prefix="swtpm-timing-", dir="/dev/shm" if in_memory else None
-        )
-        folder = Path(stack.enter_context(scratch))
+    parent = "/dev/shm" if in_memory else None
+    with tempfile.TemporaryDirectory(prefix="swtpm-timing-", dir=parent) as name:
+        folder = Path(name)
         if state:
             shutil.copytree(state, folder / "state")
-        program, environment = [past_wrapper("swtpm")], None
-        if profile:
-            command = [*program, *version_flag(tpm_version), *arguments]
-            trace_file = folder / "trace.jsonl" if trace else None
-            store = launch.in_folder(folder)
-            environment = launch.environment(profile, settings, command, store, trace_file)
-        yield stack.enter_context(serving(program, tpm_version, folder, environment, arguments))
+        trace_file = folder / "trace.jsonl" if trace else None
+        with in_folder(folder, tpm_version, profile, settings, trace_file, arguments) as running:
+            yield running
+
+
+def in_folder(
+    folder: Path,
+    tpm_version: str,
+    profile: Profile | None,
+    settings: Settings,
+    trace: Path | None,
+    arguments: Sequence[str] = (),
+    *,
+    variables: Mapping[str, str] | None = None,
+) -> AbstractContextManager[Swtpm]:
+    """Run a swtpm with its files in `folder`. A `Machine` gives the plugin more `variables`."""
+    system.require(system.TPM)
+    program, environment = [system.place_swtpm(past_wrapper("swtpm"), folder / "swtpm")], None
+    if profile:
+        command = [*program, *version_flag(tpm_version), *arguments]
+        environment = preloading.for_swtpm(profile, settings, command, folder, trace)
+        environment |= variables or {}
+    return serving(program, tpm_version, folder, environment, arguments, detached=bool(variables))
 
 
 @contextmanager
@@ -99,42 +117,50 @@ def serving(
     environment: Mapping[str, str] | None = None,
     arguments: Sequence[str] = (),
     *,
-    own_session: bool = False,
-    has_started: bool = False,
+    detached: bool = False,
 ) -> Iterator[Swtpm]:
     """Run a command line that ends in a swtpm, with its state, sockets and log in `folder`.
 
-    In its `own_session`, it gets no signal from the terminal, and ends with the calling thread.
-    If its stored state `has_started` already, it gets no TPM_Startup.
+    A `detached` one gets no signal from the terminal. It stops in order when the calling thread
+    ends, even if that was killed and `folder` is gone.
     """
-    (folder / "state").mkdir(exist_ok=True)
+    (state := folder / "state").mkdir(exist_ok=True)
     command = [
         *(*program, "socket", *version_flag(tpm_version)),
-        *("--tpmstate", f"dir={folder}/state"),
+        *("--tpmstate", f"dir={'.' if detached else state},mode=0600"),
         *("--server", f"type=unixio,path={folder}/data"),
         *("--ctrl", f"type=unixio,path={folder}/data.ctrl"),
-        *("--flags", "not-need-init" + ("" if has_started else ",startup-clear"), *arguments),
+        *("--flags", "not-need-init,startup-clear", *arguments),
     ]
     with (folder / "log").open("wb") as log:
         process = subprocess.Popen(
             command,
             env=environment,
+            cwd=state if detached else None,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            start_new_session=own_session,
-            preexec_fn=lifetime.end_with_parent if own_session else None,  # noqa: PLW1509
+            start_new_session=detached,
+            preexec_fn=partial(lifetime.end_with_parent, signal.SIGTERM) if detached else None,  # noqa: PLW1509
         )
-    with process:
-        try:
-            with closing(_connect(process, folder)) as connection:
-                yield Swtpm(process, folder, connection)
-        finally:
-            process.kill()
+    try:
+        with closing(_connect(process, folder)) as connection:
+            yield Swtpm(process, folder, connection)
+    finally:
+        _stop(process)
 
 
 def version_flag(tpm_version: str) -> list[str]:
     return ["--tpm2"] if tpm_version == "2.0" else []
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """Only a swtpm that exits by itself closes its trace."""
+    process.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_STOP_SECONDS)
+    process.kill()
+    process.wait()
 
 
 def _connect(process: subprocess.Popen[bytes], folder: Path) -> SocketConnection:

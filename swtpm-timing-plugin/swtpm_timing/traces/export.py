@@ -1,20 +1,60 @@
 """Writes a trace for other programs, a command at a time."""
 
-import itertools
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TextIO
 
 import msgspec
 
-from swtpm_timing._support.outfile import write_csv
+from swtpm_timing._support.lifetime import is_being_written
+from swtpm_timing._support.outfile import replacing, write_csv
 from swtpm_timing.traces.reader import Record, Trace
 
 
-def write_trace(file: TextIO, header: Mapping[str, Any], records: Iterable[Record]) -> None:
-    for line in itertools.chain([header], records):
-        file.write(msgspec.json.encode(line).decode() + "\n")
+class Writer:
+    """Writes a trace a record at a time. `close` marks it as whole."""
+
+    def __init__(self, file: TextIO, header: Mapping[str, Any]) -> None:
+        self._file, self._count, self._closes = file, 0, header.get("closes")
+        file.write(msgspec.json.encode(header).decode() + "\n")
+
+    def add(self, record: Record) -> None:
+        self._file.write(msgspec.json.encode(record).decode() + "\n")
+        self._count += 1
+
+    def close(self) -> None:
+        self._file.write(_closing_line(self._count) if self._closes else "")
+
+
+def write_trace(
+    file: TextIO, header: Mapping[str, Any], records: Iterable[Record], is_whole: bool = True
+) -> None:
+    writer = Writer(file, header)
+    for record in records:
+        writer.add(record)
+    if is_whole:
+        writer.close()
+
+
+def copy(source: Path, target: Path) -> None:
+    """Make a private copy. That of a running TPM's trace is closed, since it is whole so far."""
+    is_running = is_being_written(source)
+    with source.open("rb") as lines, replacing(target, private=True) as file:
+        count, last = -1, b""
+        for line in lines:
+            if is_running and not line.endswith(b"\n"):
+                break
+            file.buffer.write(line)
+            count, last = count + 1, line
+        has_ended = last.startswith(b'{"end":') or b'"last":true' in last
+        if is_running and count >= 0 and not has_ended:
+            file.write(_closing_line(count))
+
+
+def _closing_line(count: int) -> str:
+    return f'{{"end":{count}}}\n'
 
 
 def to_csv(traces: Sequence[Trace], file: TextIO) -> None:
@@ -24,7 +64,8 @@ def to_csv(traces: Sequence[Trace], file: TextIO) -> None:
         ops = " ".join(f"{op}={count}" for op, count in record.ops.items())
         changed = record.changed and json.dumps(record.changed)
         needs = record.needs and msgspec.json.encode(record.needs).decode()
-        texts = {"ops": ops, "changed": changed, "needs": needs}
+        swaps = record.swaps and msgspec.json.encode(record.swaps).decode()
+        texts = {"ops": ops, "changed": changed, "needs": needs, "swaps": swaps}
         return list((msgspec.structs.asdict(record) | texts).values())
 
     more = ("trace", "profile") if traces[1:] else ()

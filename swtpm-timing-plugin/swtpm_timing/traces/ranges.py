@@ -1,16 +1,14 @@
-"""Where the real chip's mean time should lie, 9 times in 10. docs/accuracy.md has the method."""
+"""The range of the real chip's mean time. docs/accuracy.md has the method."""
 
-import ctypes
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping
 
 import msgspec
 
-from swtpm_timing._support import paths
-from swtpm_timing.pricing import BASES, totals
+from swtpm_timing.profiles import store
 
-FILE = paths.DATA / "measurements" / "ranges.json"
+FILE = store.FOLDER / "ranges.json"
 
 KINDS = ("rsa-primary", "rsa-key", "public-key", "swap", "other")
 
@@ -24,6 +22,7 @@ class Tables(msgspec.Struct, frozen=True):
     widths: Widths
     of_tpmscan: Widths
     tpmscan_inside_percent: float
+    field_inside_percent: float  # of published times of real software, each left out in turn
 
 
 @functools.cache
@@ -36,11 +35,6 @@ def shipped() -> Widths:
 
 
 def kind_of(command: str, ops: Collection[str]) -> str:
-    return _kind_of(command, *ops)
-
-
-@functools.lru_cache(4096)
-def _kind_of(command: str, *ops: str) -> str:
     for prefixes, kind in (
         ("rsa_derive", "rsa-primary"),
         ("rsa_keygen", "rsa-key"),
@@ -59,19 +53,29 @@ def around(
     mean_ms: float,
     inflated_ms: float = 0.0,
 ) -> tuple[float, float]:
-    """Return the range of one command, given the widths of its kind. It holds the charge too."""
-    line = totals.Line(charged_ms, assumed_ms, mean_ms, inflated_ms, 0, BASES.index(basis))
-    ends = totals.range_of(packed(widths), line)
-    return ends.low, ends.high
-
-
-def packed(widths: Mapping[str, tuple[float, float]]) -> "ctypes.Array[totals.Ends]":
-    return totals.Widths(*(totals.Ends(*widths[basis]) for basis in BASES))
+    """Return the range about the mean of commands of one kind, given that kind's widths."""
+    low, high = widths["measured" if basis == "measured" else "derived"]
+    share = min(assumed_ms / charged_ms, 1) if charged_ms else 0
+    low += share * (widths["assumed"][0] - low)
+    high += share * (widths["assumed"][1] - high)
+    return max(mean_ms - inflated_ms, 0) * min(low, 1), mean_ms * max(high, 1)
 
 
 def shown(low_ms: float, high_ms: float) -> str:
     """Return a range in two digits, rounded outwards."""
     return f"{_two_digits(low_ms, math.floor)} to {_two_digits(high_ms, math.ceil)}"
+
+
+def ceiling(operations: float | None, mean_ms: float, low_ms: float, high_ms: float) -> str | None:
+    """Return how many operations a second the TPM allows, with the range."""
+    if not (operations and low_ms):
+        return None
+    rate, least, most = (1000 * operations / ms for ms in (mean_ms, high_ms, low_ms))
+    return f"{about(rate)} ({shown(least, most)})"
+
+
+def rounded_up(ms: float) -> float:
+    return float(_two_digits(ms, math.ceil).replace(",", ""))
 
 
 def about(ms: float) -> str:
@@ -84,3 +88,9 @@ def _two_digits(ms: float, rounding: Callable[[float], int]) -> str:
         return "0"
     power = math.floor(math.log10(ms)) - 1
     return f"{rounding(round(ms / 10**power, 9)) * 10.0**power:,.{max(0, -power)}f}"
+
+
+def how_often() -> str:
+    """Say how far validation bears a range out."""
+    percent = tables().field_inside_percent
+    return f"Such ranges held {percent:.0f}% of the published times of real software."

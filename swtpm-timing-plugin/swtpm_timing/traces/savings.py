@@ -1,19 +1,14 @@
-"""What a program could do otherwise, and how much of a chip's time that would save."""
+"""Advice on a run's patterns, where it can be followed, with the time that it would save."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
 
-from swtpm_timing.options import Options
-from swtpm_timing.plugin import compiler
-from swtpm_timing.plugin.settings import Settings
-from swtpm_timing.pricing import Pricer, Work, version_of
-from swtpm_timing.profiles import Profile
+from swtpm_timing._support.messages import duration, listing
+from swtpm_timing.pricing import Work, version_of
 from swtpm_timing.traces.patterns import Pattern, Patterns
-from swtpm_timing.traces.units import duration, listing
-
-Price = Callable[[Iterable[tuple[Work, int]]], float]
-"""Returns a chip's mean time for so many of each work."""
+from swtpm_timing.traces.reader import Record
+from swtpm_timing.traces.repricing import PricedChip
+from swtpm_timing.traces.tally import Group
 
 # A finding must save this much, and this share of the whole.
 _LEAST_MS, _LEAST_SHARE = 100, 0.02
@@ -26,29 +21,30 @@ _ECC_OPS = {
     "rsa_decrypt": "ecc_multiply_p256",
 }
 _SIGNATURES = ("TPM2_Sign", "TPM2_VerifySignature")
-_WITHOUT_ECC_FORM = ("TPM2_RSA_Encrypt", "TPM2_RSA_Decrypt")
+_WITHOUT_ECC_FORM = {"TPM2_RSA_Encrypt", "TPM2_RSA_Decrypt"}
+_KEYS = {"sign": "signing key", "sign-decrypt": "signing key", "decrypt": "decryption key"}
 
 # What was seen, and what to do.
 _WORDS = {
     "swapping": (
         "The resource manager swaps keys and sessions around {calls} commands.",
-        "Keep fewer loaded at a time. A program that has the TPM to itself, and flushes all that"
-        " it loads, can open /dev/tpm0.",
+        "A program that has the TPM to itself, and flushes all that it loads, can open /dev/tpm0"
+        " (tpm2-tools: -T device:/dev/tpm0, and tpm2_flushcontext).",
     ),
     "repeated-primary": (
-        "{commands} derives the same {variants} primary key {calls_and_first} times.",
-        "Derive it once, and keep it with TPM2_EvictControl or as a saved context.",
+        "TPM2_CreatePrimary derives {keys} again, {times} in all.",
+        "Derive each key once, and save its context.",
     ),
     "repeated-load": (
-        "{commands} loads a key of the same size {calls_and_first} times.",
-        "If it is the same key, load it once and keep it, or make it persistent.",
+        "TPM2_Load loads {keys} again, {times} in all.",
+        "Load each once, and save its context.",
     ),
     "sessions": (
-        "{calls_and_first} sessions of the same kind are started.",
-        "Start one, and go on using it.",
+        "A process ends a session and starts another of the same kind, {times} in all.",
+        "Keep the first, and go on using it.",
     ),
-    "rsa-salt": ("Sessions are salted with an RSA key.", "Salt them with a P-256 key."),
-    "rsa-key": ("RSA keys are made or used in {commands}.", "Use ECC P-256 keys."),
+    "rsa-salt": ("Sessions are salted with {keys}.", "Salt them with a P-256 key."),
+    "rsa-key": ("{commands}: the time goes to {keys}.", "Use ECC P-256 instead."),
     "hashing": ("{calls} commands hash data in the TPM.", "Hash in software."),
     "encryption": (
         "{calls} commands encrypt or decrypt data in the TPM.",
@@ -59,7 +55,7 @@ _WORDS = {
         "Take them from the kernel, which the TPM seeds.",
     ),
     "capabilities": (
-        "The TPM is asked {calls} more times what it has.",
+        "A process asks the TPM what it has, and asks again {times}.",
         "Ask once, and keep the answer.",
     ),
 }
@@ -82,41 +78,41 @@ def largest_first(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda one: -(one.saving_ms or 0))
 
 
-def price_on(profile: Profile, scale: float = 1.0) -> Price:
-    compiled = compiler.compile_settings(
-        profile, Settings(options=Options(scale=scale, variance="mean"))
-    )
-    return partial(total_ms, compiled)
-
-
-def total_ms(compiled: str, works: Iterable[tuple[Work, int]]) -> float:
-    pricer = Pricer(compiled)
-    return sum(pricer.charge(work).time_ms * count for work, count in works)
-
-
-def savings(patterns: Patterns, profile: str, price: Price) -> list[Finding]:
-    total_ms = price(patterns.everything.works())
-    found = []
+def savings(patterns: Patterns, chip: PricedChip) -> list[Finding]:
+    price, found = chip.mean_ms, []
+    total_ms = price(patterns.tally.works())
     for kind, pattern in patterns.found.items():
-        is_ecc = kind.startswith("rsa-")
-        works = list(_with_ecc_form(pattern) if is_ecc else pattern.works())
-        saving_ms = price(works) - (price((_with_ecc(w), n) for w, n in works) if is_ecc else 0)
-        if (
-            saving_ms >= max(_LEAST_MS, _LEAST_SHARE * total_ms)
-            and pattern.calls.total() >= _LEAST_CALLS.get(kind, 1)
-            and (kind != "swapping" or patterns.is_managed)
-        ):
-            own = [work for work, _ in works if kind == "swapping" or work.command in pattern.calls]
-            found.append(_finding(kind, pattern, own, profile, saving_ms, total_ms))
+        works, instead = pattern.works(), pattern.added_works()
+        keys = list(patterns.repeated.get(kind, {}).values())
+        if kind.startswith("rsa-"):
+            groups = list(_with_ecc_form(pattern, patterns))
+            works = [(group.work, pattern.sent[group]) for group in groups]
+            instead = [(_with_ecc(work), count) for work, count in works]
+            keys = [group.first for group in groups]
+        saving_ms = price(works) - price(instead)
+        if saving_ms < max(_LEAST_MS, _LEAST_SHARE * total_ms) or not _holds(kind, patterns):
+            continue
+        seen, advice = _WORDS[kind]
+        commands = sorted(
+            {one.command for one, _ in works if kind == "swapping" or one.command in pattern.calls}
+        )
+        calls, phases = pattern.calls.total(), [phase for phase in pattern.phases if phase]
+        times = "once" if calls == 1 else f"{calls} times"
+        seen = seen.format(commands=listing(commands), keys=_named(keys), calls=calls, times=times)
+        saving = f"{duration(saving_ms)}, or {saving_ms / total_ms:.0%}, on {chip.profile.name}"
+        where = f", in {listing(phases)}" if phases else ""
+        text = f"{seen} {advice} That would save about {saving}{where}."
+        found.append(
+            Finding(kind, commands, text, round(saving_ms, 6), chip.profile.name, phases, advice)
+        )
     return largest_first(found)
 
 
-def main_cost(
-    patterns: Patterns, profile: str, price: Price, findings: list[Finding]
-) -> str | None:
+def main_cost(patterns: Patterns, chip: PricedChip, findings: list[Finding]) -> str | None:
     """Name the commands that take most of the time, unless a finding explains that much."""
+    profile, price = chip.profile.name, chip.mean_ms
     by_command: dict[str, float] = {}
-    for work, count in patterns.everything.works():
+    for work, count in patterns.tally.works():
         by_command[work.command] = by_command.get(work.command, 0) + price([(work, count)])
     total_ms, named, share = sum(by_command.values()), [], 0.0
     if not total_ms or any((one.saving_ms or 0) > total_ms / 2 for one in findings):
@@ -128,29 +124,43 @@ def main_cost(
     return f"Most of the time on {profile}, {share:.0%}, goes to {listing(named)}."
 
 
-def _finding(
-    kind: str, pattern: Pattern, works: list[Work], profile: str, saving_ms: float, total_ms: float
-) -> Finding:
-    seen, advice = _WORDS[kind]
-    commands = sorted({work.command for work in works})
-    seen = seen.format(
-        commands=listing(commands),
-        variants=listing(sorted({work.variant for work in works})),
-        calls=pattern.calls.total(),
-        calls_and_first=pattern.calls.total() + 1,
-    )
-    phases = [phase for phase in pattern.phases if phase]
-    where = f", in {listing(phases)}" if phases else ""
-    saving = f"{duration(saving_ms)} of {duration(total_ms)} on {profile}{where}"
-    text = f"{seen} {advice} That would save about {saving}."
-    return Finding(kind, commands, text, round(saving_ms, 6), profile, phases, advice)
+def _holds(kind: str, patterns: Patterns) -> bool:
+    if kind == "hashing":  # A restricted key signs only a digest that the TPM has made.
+        firsts = (group.first for group in patterns.tally.groups)
+        if any(
+            one.command == "TPM2_Sign" and one.key_use in ("attestation", None) for one in firsts
+        ):
+            return False
+    is_often = patterns.found[kind].calls.total() >= _LEAST_CALLS.get(kind, 1)
+    return is_often and (kind != "swapping" or patterns.is_managed)
 
 
-def _with_ecc_form(pattern: Pattern) -> Iterator[tuple[Work, int]]:
-    for work, count in pattern.works():
-        has_twin = any(op.rpartition("_")[0] in _ECC_OPS for op in work.ops)
-        if has_twin and version_of(work.command) == "2.0" and work.command not in _WITHOUT_ECC_FORM:
-            yield work, count
+def _named(keys: list[Record]) -> str:
+    """Name each key by its kind, its use and its number in the trace."""
+    names = {}
+    for one in reversed(keys):
+        use = _KEYS.get(one.key_use or "") or f"{one.key_use or ''} key".strip()
+        if one.key_use == "sealed":
+            use = "sealed object"
+        kind = "" if one.command == "TPM2_StartAuthSession" else one.variant.partition(":")[0]
+        number = f"(no. {one.key})" if one.key else ""
+        names[one.key or one.template or kind] = " ".join(filter(None, ["the", kind, use, number]))
+    return listing(list(reversed(names.values())))
+
+
+def _with_ecc_form(pattern: Pattern, patterns: Patterns) -> Iterator[Group]:
+    """ECC cannot decrypt. A key that may do both counts if the run only signs."""
+    commands = {group.first.command for group in patterns.tally.groups}
+    uses: set[str | None] = {"storage", "sign", "attestation"}
+    if not commands & _WITHOUT_ECC_FORM:
+        uses |= {None, "sign-decrypt"} if commands & {*_SIGNATURES, "TPM2_Quote"} else {None}
+    for group in pattern.sent:
+        first = group.first
+        has_twin = any(op.rpartition("_")[0] in _ECC_OPS for op in first.ops)
+        is_free = first.key_use in uses or first.command == "TPM2_StartAuthSession"
+        has_form = version_of(first.command) == "2.0" and first.command not in _WITHOUT_ECC_FORM
+        if has_twin and is_free and has_form:
+            yield group
 
 
 def _with_ecc(work: Work) -> Work:

@@ -16,6 +16,7 @@ WRAPPER = Path("/usr/local/bin/swtpm")
 DRAFTS = {HOOK: HOOK.parents[1] / ".swtpm-timing.new", WRAPPER: WRAPPER.with_name(".swtpm.new")}
 LIBRARY = Path("/usr/local/lib/swtpm-timing/libswtpm-timing.so")
 SELINUX_MODULE = LIBRARY.with_name("swtpm_timing.cil")
+ENVIRONMENT = LIBRARY.with_name("python")  # a copy, if other users can write to the original
 RUN = Path("/run/swtpm-timing")
 TRACES = Path("/var/log/swtpm-timing")
 
@@ -25,6 +26,7 @@ SESSION_TRACES = Path(".local/state/swtpm-timing")
 
 SOCKET = Path("/run/libvirt/libvirt-sock")
 STATUS_FOLDER = Path("/run/libvirt/qemu")
+TPM_STATES = Path("/var/lib/libvirt/swtpm")
 QEMU_CONF = Path("/etc/libvirt/qemu.conf")
 CERTIFICATE_AUTHORITY = Path("/var/lib/swtpm-localca")
 
@@ -42,6 +44,8 @@ class VmFiles:
         # Written by the hook.
         self.settings = folder / "table"  # compiled; the wrapper preloads if it exists
         self.extensions = folder / "extensions"  # their manifest, if the VM has any
+        self.setup_settings = folder / "table.setup"  # if swtpm_setup needs the plugin
+        self.steps = folder / "steps"  # for a new TPM
         self.source = folder / "source"  # the path of the TPM's state, if the XML chooses it
         self.traced = folder / "traced"  # exists if the plugin is to write the trace
         self.crb = folder / "crb"  # exists if the TPM's interface is CRB

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from swtpm_timing._support import processes
-from swtpm_timing._support.stock import system_tool
+from swtpm_timing._support.system import system_tool
 from swtpm_timing.errors import Error
 
 MODULE = "swtpm_timing"

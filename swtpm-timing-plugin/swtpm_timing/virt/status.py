@@ -1,22 +1,25 @@
-"""What a VM asks for, beside what its TPM is really doing."""
+"""What a VM asks for, beside what its TPM is really doing: its totals and latest commands."""
 
 import contextlib
 import time
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element
 
 import libvirt
 
-from swtpm_timing.errors import InputError
-from swtpm_timing.plugin import compiler
-from swtpm_timing.plugin.counters import Counters, read
-from swtpm_timing.plugin.settings import Settings
-from swtpm_timing.virt import connection
-from swtpm_timing.virt.domain import compiling, metadata, namespaces
+from swtpm_timing import profiles, traces
+from swtpm_timing._support import formats
+from swtpm_timing.errors import InputError, blamed
+from swtpm_timing.launch import compiler
+from swtpm_timing.launch.settings import Settings
+from swtpm_timing.virt import connection, metadata, namespaces
 from swtpm_timing.virt.layout import REINSTALL, VmFiles
+
+_FORMAT = 1
+
 
 _RESTART = "shut the VM down and start it again"
 _TRACE_ENDS = {
@@ -25,6 +28,44 @@ _TRACE_ENDS = {
 }
 _KEYS = {"profile", "digest", "options", "faults"}
 _CHANGE_S = 10  # how long `status` waits for a live change that is under way
+
+
+@dataclass(frozen=True)
+class Counters:
+    """What a running plugin reports about itself.
+
+    `lost` counts the lines that its trace lacks, and `faulted` the commands that had a fault.
+    The settings are those of its latest command: it looks for new ones only when one arrives.
+    """
+
+    pid: int
+    profile: str
+    digest: str
+    commands: int
+    charged_ms: float
+    late: int
+    lost: int
+    faulted: int
+    options: dict[str, Any]
+    faults: list[str]
+    bus_ms: float
+    # The plugin of a VM that started before an upgrade may report none of these.
+    trace_ended: str | None = None  # "limit" or "error"
+    runner_pid: int = 0  # of the process that runs the extensions, if there are any
+    persona: str | None = None  # its digest
+    revision: int = 0  # of the compiled settings that it can read
+
+
+def read_counters(path: Path) -> Counters | None:
+    """Return None if no plugin has written the file."""
+    try:
+        with blamed(path):
+            values = formats.decode_json(path.read_bytes(), dict[str, Any], _FORMAT)
+        return Counters(
+            **{one.name: values[one.name] for one in fields(Counters) if one.name in values}
+        )
+    except (FileNotFoundError, ValueError, TypeError):
+        return None
 
 
 @dataclass(frozen=True)
@@ -46,9 +87,9 @@ class Status:
 
 
 def files_of(domain: libvirt.virDomain) -> VmFiles:
-    uuid = domain.UUIDString()
-    session = connection.is_session(domain.connect())
-    return VmFiles.session(uuid) if session else VmFiles.system(uuid, _root_of(domain))
+    uuid, root = domain.UUIDString(), _root_of(domain)
+    session = connection.is_session(domain.connect()) and root == Path("/")
+    return VmFiles.session(uuid) if session else VmFiles.system(uuid, root)
 
 
 def of(domain: libvirt.virDomain) -> Status:
@@ -61,7 +102,7 @@ def of(domain: libvirt.virDomain) -> Status:
     problems: list[str] = []
     if counters:
         problems += _failures(files, root, uuid, counters)
-    elif running and read(files.status):
+    elif running and read_counters(files.status):
         problems.append(f"its swtpm has died, so it has no TPM: {_RESTART}")
     elif running and _asks_while_running(domain):
         problems.append(
@@ -70,7 +111,9 @@ def of(domain: libvirt.virDomain) -> Status:
     try:
         definition = connection.definition(domain)
         if configured := metadata.parse(definition):
-            compiling.compile_for(definition, configured)
+            profile = profiles.find(configured.profile)
+            metadata.compile_for(definition, configured, profile)
+            configured = configured.resolved(profile)
     except InputError as error:
         problems.append(str(error))
     try:
@@ -106,11 +149,8 @@ def _failures(files: VmFiles, root: Path, uuid: str, counters: Counters) -> Iter
 
 
 def _is_watched(files: VmFiles, root: Path, uuid: str) -> bool:
-    if files.watcher.exists():
-        return uuid.encode() in _command_line(root, files.watcher.read_text().strip())
-    # A VM that started under release 0.1.0 has a Python process for this job.
-    lines = (_command_line(root, process.name) for process in (root / "proc").glob("[0-9]*"))
-    return any(b"/companion.py\0" in line and uuid.encode() in line for line in lines)
+    pid = files.watcher.read_text().strip() if files.watcher.exists() else ""
+    return bool(pid) and uuid.encode() in _command_line(root, pid)
 
 
 def _awaits_command(domain: libvirt.virDomain, files: VmFiles, counters: Counters) -> bool:
@@ -145,7 +185,7 @@ def _asked(running: Element) -> dict[str, Any] | None:
         return None
     return {
         "profile": settings.profile,
-        "options": asdict(settings.options),
+        "options": settings.options.pricing,
         "faults": list(map(str, settings.faults)),
     }
 
@@ -157,7 +197,7 @@ def _asks_while_running(domain: libvirt.virDomain) -> bool:
 def _counters(files: VmFiles, root: Path, uuid: str) -> Counters | None:
     """Return the plugin's report, if the swtpm that wrote it still runs."""
     with contextlib.suppress(FileNotFoundError):
-        report = read(files.status)
+        report = read_counters(files.status)
         # swtpm's command line holds the place of its state, which libvirt names after the VM.
         state = files.source.read_bytes().rstrip(b"\n") if files.source.exists() else uuid.encode()
         if report and state in _command_line(root, report.pid):
@@ -171,3 +211,32 @@ def _command_line(root: Path, pid: int | str) -> bytes:
         return (root / f"proc/{pid}/cmdline").read_bytes()
     except (FileNotFoundError, ProcessLookupError):
         return b""
+
+
+@dataclass(frozen=True)
+class SeenCommand:
+    """A command, and how many before it went by too quickly to be read."""
+
+    vm: str
+    record: traces.Record
+    missed: int
+
+
+class Watcher:
+    def __init__(self) -> None:
+        self._latest: dict[str, traces.Record] = {}
+
+    def look(self, domains: Iterable[libvirt.virDomain]) -> list[SeenCommand]:
+        """Return the commands that have ended since the last look, oldest first."""
+        seen_commands = []
+        for domain in domains:
+            with contextlib.suppress(FileNotFoundError):  # It is not timed, or has just stopped.
+                for record in traces.recent(files_of(domain).recent):
+                    latest = self._latest.get(domain.UUIDString())
+                    # A VM that has started again counts from 1 again, but later.
+                    if latest and record.seq <= latest.seq and record.time <= latest.time:
+                        continue
+                    missed = max(record.seq - latest.seq - 1, 0) if latest else 0
+                    seen_commands.append(SeenCommand(domain.name(), record, missed))
+                    self._latest[domain.UUIDString()] = record
+        return sorted(seen_commands, key=lambda seen: seen.record.time)

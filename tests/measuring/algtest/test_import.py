@@ -13,7 +13,7 @@ from swtpm_timing.errors import InputError
 from swtpm_timing.measuring import algtest
 from swtpm_timing.measuring.algtest.importing import imported
 from swtpm_timing.measuring.workloads import Test
-from swtpm_timing.tpm.identity import Chip
+from swtpm_timing.tpm.capabilities import Chip
 
 CHIP = Chip("2.0", "NTC", "NPCT00x", "7.20.1.300")
 SIGN = Test("TPM2_Sign", "key=RSA-2048;scheme=RSASSA;bytes=32")

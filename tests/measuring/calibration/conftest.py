@@ -1,6 +1,6 @@
 import pytest
 
-from swtpm_timing.measuring.calibration.plan import Plan
+from swtpm_timing.measuring.calibration.sampling import Plan
 
 
 @pytest.fixture(scope="session")

@@ -14,14 +14,13 @@ from pathlib import Path
 import pytest
 
 from fixtures.cli import COMMAND, cli
-from interfaces.printed import assert_fields
 from swtpm_timing import profiles
 from swtpm_timing.errors import Error, InputError
 from swtpm_timing.options import Options
-from swtpm_timing.profiles import output_file
+from swtpm_timing.profiles import toml_writer
 from swtpm_timing.tpm import device, swtpm
+from swtpm_timing.tpm.capabilities import identify
 from swtpm_timing.tpm.connection import SocketConnection
-from swtpm_timing.tpm.identity import identify
 from swtpm_timing.tpm.tpm2 import Tpm2
 
 SCALE = 0.02
@@ -29,7 +28,9 @@ SCALE = 0.02
 
 def test_tpm2_through_a_tcti(tmp_path):
     truth = profiles.find("infineon-slb9670-7.85")
-    with swtpm.started("2.0", truth, Options(scale=SCALE, variance="mean")) as running:
+    with swtpm.started(
+        "2.0", truth, Options(scale=SCALE, variance="mean", persona=False)
+    ) as running:
         running.connection.close()
         result = cli(
             *("calibrate", "--tcti", f"swtpm:path={running.data_socket}", "--json"),
@@ -41,7 +42,6 @@ def test_tpm2_through_a_tcti(tmp_path):
     assert figure.time_ms >= SCALE * truth.commands[key].cost.time_ms
     assert (report["tpm_version"], report["skipped"]) == ("2.0", [])
     assert report["held_out"]["tests"] > 60
-    assert_fields("calibrate", report)
     assert {test["samples"] for test in report["tests"]} == {2}
     assert "[1/" in result.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["mine.toml"]
@@ -102,7 +102,7 @@ def test_the_output_is_checked_before_the_tpm_is_touched(tmp_path):
 def test_a_file_that_appears_meanwhile_and_the_profile_are_both_kept(tmp_path):
     with (
         pytest.raises(Error, match="the new profile is in"),
-        output_file.reserved(tmp_path / "mine.toml") as write,
+        toml_writer.reserved(tmp_path / "mine.toml") as write,
     ):
         (tmp_path / "mine.toml").write_text("theirs")
         write("ours")

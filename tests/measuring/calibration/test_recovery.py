@@ -8,13 +8,12 @@ from hypothesis import strategies as st
 
 from fixtures.calibration import ResourceManager, chip, measured
 from swtpm_timing import profiles
+from swtpm_timing.launch import compiler
 from swtpm_timing.measuring.calibration import report
 from swtpm_timing.measuring.calibration.access import Secrets
-from swtpm_timing.measuring.calibration.measuring import without_outliers
-from swtpm_timing.measuring.calibration.plan import Plan, makes_rsa_key
+from swtpm_timing.measuring.calibration.sampling import Plan, makes_rsa_key, without_outliers
 from swtpm_timing.measuring.workloads import Test
 from swtpm_timing.options import Options
-from swtpm_timing.plugin import compiler
 from swtpm_timing.profiles import toml_writer
 from swtpm_timing.tpm.tpm12 import WELL_KNOWN_SECRET
 

@@ -11,9 +11,9 @@ from fixtures.calibration import chip, measured
 from swtpm_timing.errors import Error
 from swtpm_timing.measuring.calibration.access import Secrets, secret_of
 from swtpm_timing.measuring.calibration.guards import Guard12, Guard20, UnsafeCommandError
-from swtpm_timing.measuring.calibration.plan import Plan, uses_nv
+from swtpm_timing.measuring.calibration.sampling import Plan, uses_nv
 from swtpm_timing.measuring.workloads.tpm12_steps import OWNERS_TESTS
-from swtpm_timing.tpm import tpm2_templates as templates
+from swtpm_timing.tpm import tpm2 as templates
 from swtpm_timing.tpm.connection import Relay, code_of
 from swtpm_timing.tpm.tpm2 import EMPTY, NULL_HIERARCHY, OWNER, Code, Tpm2, creation, sized
 from swtpm_timing.tpm.tpm12 import WELL_KNOWN_SECRET, Tpm12
@@ -28,6 +28,11 @@ PARENT = templates.storage("ECC-NIST_P256")
 def define_index(tpm, index=THEIR_INDEX, attributes=0x02040004):
     public = u32(index) + templates.SHA256 + u32(attributes) + EMPTY + u16(8)
     tpm.call(Code.NV_DefineSpace, EMPTY + sized(public), authorized=[OWNER])
+
+
+def start_session(tpm):
+    parameters = sized(bytes(32)) + EMPTY + u8(0) + templates.NULL + templates.SHA256
+    return tpm.call(Code.StartAuthSession, parameters, handles=2 * [NULL_HIERARCHY]).number(4)
 
 
 def holdings20(connection):
@@ -61,7 +66,11 @@ def wrong_secrets(connection):
 def test_a_tpm2_in_use_is_left_as_it_was_and_nv_is_not_written():
     plan = Plan(samples=1, key_samples=1)
     with chip("instant", "2.0") as connection:
-        Tpm2(connection).create_primary(PARENT)
+        tpm, evict_control = Tpm2(connection), 0x120
+        made = tpm.call(Code.CreatePrimary, creation(PARENT) + EMPTY + u32(0), authorized=[OWNER])
+        with tpm.flushing(made.number(4)) as key:
+            tpm.call(evict_control, u32(0x81000001), authorized=[OWNER], handles=[key])
+        start_session(tpm)
         before = holdings20(connection)
         start = len(connection.running.records())
         found = measured(connection, plan.works("2.0"), plan)
@@ -69,6 +78,66 @@ def test_a_tpm2_in_use_is_left_as_it_was_and_nv_is_not_written():
         assert holdings20(connection) == before
     assert len(found.taken) > 60
     assert not [record for record in records if "nv_write" in record.ops or "NV" in record.command]
+
+
+class LinuxWithSessions(Relay):
+    """After each command, it needs room for a key and a session of its own."""
+
+    def __init__(self, inner):
+        super().__init__(inner)
+        self.tpm = Tpm2(inner)
+        with self.tpm.flushing(self.tpm.create_primary(PARENT)) as key:
+            self.context = self.tpm.call(Code.ContextSave, handles=[key]).rest
+        self.is_disabled = False
+
+    def _exchange(self, request):
+        response = super()._exchange(request)
+        try:
+            with self.tpm.flushing(self.tpm.call(Code.ContextLoad, self.context).number(4)):
+                self.tpm.flush(start_session(self.tpm))
+        except TpmError:
+            self.is_disabled = True
+        return response
+
+
+def test_every_test_leaves_linux_its_slots():
+    plan = Plan(samples=1, key_samples=0, nv=True, everything=True)
+    works = {test: work for test, work in plan.works("2.0").items() if "3072" not in str(test)}
+    with chip("instant", "2.0") as connection:
+        linux = LinuxWithSessions(connection)
+        found = measured(linux, works, plan)
+    assert not linux.is_disabled
+    assert found.taken.keys() == works.keys()
+    assert "TPM2_HMAC_Start" in {test.command for test in works}
+
+
+@pytest.mark.parametrize("loaded", ["key", "sessions"])
+def test_a_tpm_with_too_few_free_slots_is_refused(loaded, works20):
+    with chip("instant", "2.0") as connection:
+        linux, tpm = LinuxWithSessions(connection), Tpm2(connection)
+        if loaded == "key":
+            tpm.create_primary(PARENT)
+        else:
+            start_session(tpm), start_session(tpm)
+        with pytest.raises(Error, match="tpm2_flushcontext"):
+            measured(linux, works20, ONCE)
+    assert not linux.is_disabled
+
+
+def test_the_guard_keeps_the_last_slot_of_each_kind():
+    with chip("instant", "2.0") as connection:
+        tpm = Tpm2(Guard20(connection))
+        saved = tpm.call(Code.ContextSave, handles=[tpm.create_primary(PARENT)]).rest
+        tpm.create_primary(PARENT)
+        start_session(tpm), start_session(tpm)
+        for attempt in (
+            lambda: tpm.create_primary(PARENT),
+            lambda: tpm.call(Code.ContextLoad, saved),
+            lambda: tpm.call(Code.HashSequenceStart, EMPTY + templates.SHA256),
+            lambda: start_session(tpm),
+        ):
+            with pytest.raises(UnsafeCommandError):
+                attempt()
 
 
 def test_nv_is_timed_on_an_index_of_its_own_and_sparingly(works20):

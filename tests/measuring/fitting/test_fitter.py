@@ -8,15 +8,15 @@ from hypothesis import strategies as st
 
 from swtpm_timing import profiles
 from swtpm_timing.errors import InputError
-from swtpm_timing.measuring import metered_work
+from swtpm_timing.launch import compiler
+from swtpm_timing.measuring import workloads
 from swtpm_timing.measuring.fitting import Observation, combined, fit
 from swtpm_timing.measuring.workloads import ALGTEST, FURTHER, Test
 from swtpm_timing.options import Options
-from swtpm_timing.plugin import compiler
 from swtpm_timing.pricing import Work
 from swtpm_timing.profiles import Cost, Profile, toml_writer
 
-WORK = metered_work.load()
+WORK = workloads.shipped_work()
 RANDOM = WORK[Test("TPM2_GetRandom", "bytes=32")]
 KEY = WORK[Test("TPM2_Create", "key=RSA-2048")]
 

@@ -7,10 +7,10 @@ import pytest
 
 from fixtures.tpms import exercise_tpm2, tpm2_tools
 from swtpm_timing import profiles
-from swtpm_timing.measuring import metered_work
+from swtpm_timing.launch import compiler
+from swtpm_timing.measuring import workloads
 from swtpm_timing.measuring.workloads import Test, Workbench, prepared
 from swtpm_timing.options import Options
-from swtpm_timing.plugin import compiler
 from swtpm_timing.tpm import swtpm
 from swtpm_timing.tpm.tpm2 import Tpm2
 
@@ -21,7 +21,9 @@ SIGN = Test("TPM2_Sign", "key=RSA-2048;scheme=RSASSA;bytes=32")
 
 
 def started(name, **options):
-    return swtpm.started("2.0", profiles.find(name), Options(mode="account", **options))
+    return swtpm.started(
+        "2.0", profiles.find(name), Options(mode="account", persona=False, **options)
+    )
 
 
 def take(running, test, samples):
@@ -56,7 +58,7 @@ def test_keys_are_charged_as_the_pricer_draws_them():
     with started(CHIP) as running:
         keys = take(running, KEY, 3)
     pricer = compiler.pricer(profiles.find(CHIP), Options())
-    work = metered_work.load()[KEY]
+    work = workloads.shipped_work()[KEY]
     assert [key.charged_ms for key in keys] == [pricer.charge(work).time_ms for _ in keys]
     assert {key.basis for key in keys} == {"measured"}
 
@@ -72,7 +74,7 @@ def test_a_primary_key_costs_the_same_each_time_and_leaves_the_pool_alone():
 
 
 def test_the_pool_empties_and_refills_while_the_chip_is_idle():
-    work = metered_work.load()[KEY]
+    work = workloads.shipped_work()[KEY]
     pricer = compiler.pricer(profiles.find(POOL), Options())
     for idle_ms in (0, 120_000):
         works = [replace(work, idle_ms=idle_ms), work, work, work]

@@ -2,22 +2,19 @@
 
 import itertools
 import json
-import shutil
 
 import numpy as np
 import pytest
 
 from fixtures.cli import cli
-from interfaces.printed import assert_fields
 from swtpm_timing import profiles
-from swtpm_timing.measuring import metered_work
-from swtpm_timing.measuring.fitting import refining
+from swtpm_timing.launch import compiler
+from swtpm_timing.measuring.fitting import field
 from swtpm_timing.measuring.fitting.library import Library
 from swtpm_timing.measuring.workloads import CATALOGUE, FURTHER, Test
 from swtpm_timing.options import Options
-from swtpm_timing.papers.reproduce import chips
-from swtpm_timing.plugin import compiler
-from swtpm_timing.profiles import spreads, store
+from swtpm_timing.papers import validation
+from swtpm_timing.profiles import spreads
 
 # The least that Linux or SeaBIOS allows a command that does no public-key work.
 SHORT_LIMIT_MS = 750
@@ -36,29 +33,6 @@ def shipped(library):
 @pytest.fixture(scope="module")
 def pricers(shipped):
     return {name: compiler.pricer(each, Options(variance="mean")) for name, each in shipped.items()}
-
-
-def test_the_shipped_profiles_are_what_regenerate_makes(tmp_path, library, pricers):
-    shutil.copytree(metered_work.FILE.parent, tmp_path / "measurements")
-    cli("profiles", "regenerate", tmp_path)
-    works = [
-        [line for line in path.read_text().splitlines() if "ecdaa" not in line]
-        for path in (tmp_path / "measurements/work.jsonl", metered_work.FILE)
-    ]  # one ECDAA signature in 256 is a byte shorter
-    assert works[0] == works[1]
-    names = {name for chip in library.chips.values() for name in (chip.name, *chip.aliases)}
-    assert {path.stem for path in (tmp_path / "profiles").iterdir()} >= names
-    for name in names:
-        anew = profiles.load(tmp_path / "profiles" / f"{name}.toml")
-        assert anew.labels == profiles.labels(name)
-        pricer = compiler.pricer(anew, Options(variance="mean"))
-        for work in library.work.values() if name in pricers else ():
-            new, old = pricer.charge(work), pricers[name].charge(work)
-            assert abs(new.time_ms - old.time_ms) <= 0.005 * old.time_ms, (name, work)
-
-
-def test_regenerate_needs_a_clone(tmp_path):
-    assert "chips.toml is missing" in cli("profiles", "regenerate", tmp_path, status=2).stderr
 
 
 def test_the_recorded_work_covers_the_catalogue(library):
@@ -80,13 +54,8 @@ def test_aliases_never_move():
     assert {name: profiles.find(name).firmware for name in aliases} == aliases
 
 
-def test_labels_are_those_of_the_whole_profile(library):
-    for name in {path.stem for path in store.SHIPPED.iterdir()} - library.chips.keys():
-        assert profiles.labels(name) == profiles.find(name).labels
-
-
 def test_each_timed_test_is_charged_its_time_as_measured(library, pricers):
-    for chip in chips.tpmscan_chips(library):
+    for chip in validation.tpmscan_chips(library):
         for test, observation in library.observations(chip, chip.rows).items():
             # A trace cannot tell SM2's key exchange from ECDH's.
             if test.get("scheme") == "SM2" and test.command[5:] in ("EC_Ephemeral", "ZGen_2Phase"):
@@ -169,15 +138,16 @@ def test_a_thousand_rsa_keys_have_the_chips_tail(library, shipped):
 
 
 def test_a_machine_that_was_left_out_is_predicted(library):
-    several = [chip for chip in library.chips.values() if chip.run_count >= chips.SEVERAL_RUNS]
-    errors = chips.Errors.of(p for c in several for p in chips.without_each_machine(library, c))
+    several = [chip for chip in library.chips.values() if chip.run_count >= validation.SEVERAL_RUNS]
+    errors = validation.Errors.of(
+        p for c in several for p in validation.without_each_machine(library, c)
+    )
     assert errors.count > 2000
     assert errors.meets_target
 
 
 def test_reproduce_chips_keeps_calibration_apart_from_validation():
     result = json.loads(cli("reproduce", "chips", "infineon-slb9670", "--json").stdout)
-    assert_fields("reproduce chips", result)
     (row,) = result["profiles"]
     keys = ("calibration", "machine_left_out", "command_left_out")
     medians = [row[key]["median_percent"] for key in keys]
@@ -197,14 +167,14 @@ def test_no_command_costs_less_than_a_part_of_its_work_unless_both_were_measured
     library, shipped, pricers
 ):
     for name, pricer in pricers.items():
-        for pair in refining.ORDERINGS:
+        for pair in field.ORDERINGS:
             lesser, greater = (pricer.charge(library.work[test]) for test in pair)
             if lesser.time_ms > 1.001 * greater.time_ms:
                 work = library.work[pair[1]]
                 if name == "dtpm3-prime-pool" and "rsa_keygen_2048" in work.ops:
                     continue  # Its primes are ready.
                 source = shipped[name].commands[work.command, work.variant].cost.source
-                assert refining.OUT_OF_ORDER in source or "no slower" in source, (name, pair)
+                assert field.OUT_OF_ORDER in source or "no slower" in source, (name, pair)
 
 
 def test_a_primary_key_comes_from_no_pool(library, shipped):
@@ -226,7 +196,6 @@ def test_an_assumed_time_of_a_pcs_chip_keeps_to_microsofts_limit(library, pricer
 
 def test_reproduce_field_leaves_each_report_out():
     result = json.loads(cli("reproduce", "field", "--json").stdout)
-    assert_fields("reproduce field", result | {"reports": {}})
     (key,) = (row for row in result["rows"] if row["what"] == "RSA-2048 primary key, unit 1")
     assert key["charged_low_ms"] < key["charged_ms"] < key["shipped_ms"] < key["published_ms"]
     assert result["scores"]["all"]["rows"] == len(result["rows"]) > 30

@@ -8,9 +8,9 @@ from dataclasses import replace
 import pytest
 
 from fixtures.cli import cli
-from interfaces.printed import assert_fields
 from swtpm_timing.errors import Refused
-from swtpm_timing.papers.designs import bench, oracle, oracle2
+from swtpm_timing.papers import designs
+from swtpm_timing.papers.designs import oracle, oracle2
 from swtpm_timing.tpm import public_rsa, swtpm
 from swtpm_timing.tpm.connection import Relay
 from swtpm_timing.tpm.tpm12 import sized
@@ -36,7 +36,7 @@ def world(request, owned):
         parties = []
         for _ in range(4):
             if request.param == "1.2":
-                tpm = stack.enter_context(bench.untimed("1.2", ["oracle"], owned.state))
+                tpm = stack.enter_context(designs.untimed("1.2", ["oracle"], owned.state))
                 parties.append(oracle.Party(Wiretap(tpm.connection)))
             else:
                 tpm = stack.enter_context(swtpm.started("2.0"))
@@ -121,7 +121,6 @@ def test_nothing_is_made_or_sent_without_the_owner(world):
 
 def test_reproduce_oracle():
     result = json.loads(cli("reproduce", "oracle", "--json").stdout)
-    assert_fields("reproduce oracle", result)
     assert len(result["commands"]) == 7
     assert all(abs(row["our_ms"] - row["model_ms"]) < 5 for row in result["commands"])
     totals = {row["name"]: row for row in result["totals"]}

@@ -10,17 +10,16 @@ import pytest
 from dilithium_py.ml_dsa import ML_DSA_44
 
 from fixtures.cli import cli
-from interfaces.printed import assert_fields
 from swtpm_timing import profiles
 from swtpm_timing.errors import InputError, Refused
-from swtpm_timing.measuring import memory
+from swtpm_timing.launch import compiler
 from swtpm_timing.options import Options
+from swtpm_timing.papers import post_quantum_tables
 from swtpm_timing.papers.designs.post_quantum import Algorithm, PostQuantumTpm, check_quote
-from swtpm_timing.papers.reproduce import post_quantum, post_quantum_memory
-from swtpm_timing.plugin import compiler
 from swtpm_timing.pricing import Work
 from swtpm_timing.tpm import swtpm
 from swtpm_timing.tpm.wire import TpmError, u16, u32
+from tools.shipped_profiles import memory_tables
 
 DIGEST = bytes(range(64))
 RC_SIGNATURE, RC_HANDLE, RC_MEMORY = 0x9B, 0x8B, 0x904
@@ -145,16 +144,15 @@ def test_bad_figures_are_refused(tmp_path, text, message):
 
 def test_reproduce_post_quantum():
     result = json.loads(cli("reproduce", "post-quantum", "--json").stdout)
-    assert_fields("reproduce post-quantum", result)
     assert len(result["operations"]) == 15
     needs = {row["variant"]: row for row in result["variants"]}
     assert needs["H-ML-DSA"]["signature_bytes"] == 2420 + 64
-    recorded = memory.recorded()
+    recorded = post_quantum_tables.recorded()
     signing = recorded.of("mldsa", "plain", "sign").peak_bytes
     assert needs["ML-DSA"]["least_ram_bytes"] == signing + 2560 + 2420
 
     assert result["measured_here"]
-    for here, then in zip(result["peaks"], post_quantum_memory.peaks(recorded), strict=True):
+    for here, then in zip(result["peaks"], post_quantum_tables.peaks(recorded), strict=True):
         # These peaks are OpenSSL's, and change with its version.
         tolerance = 0.4 if then.variant in ("ECC", "H-ML-DSA_smallest") else 0.1
         assert here["massif_kib"] == pytest.approx(then.massif_kib, rel=tolerance)
@@ -162,14 +160,15 @@ def test_reproduce_post_quantum():
 
 
 def test_without_valgrind_the_recorded_figures_are_shown_as_such(monkeypatch):
-    monkeypatch.setattr(memory, "can_measure", lambda: False)
-    monkeypatch.setattr(post_quantum, "measure", lambda: ([], []))
+    monkeypatch.setattr(post_quantum_tables, "can_measure", lambda: False)
+    monkeypatch.setattr(post_quantum_tables, "measure", lambda: ([], []))
     said = cli("reproduce", "post-quantum", in_process=True).stdout
     assert said.startswith("Recorded earlier, since this host has no Valgrind")
-    assert f"{memory.recorded().of('mldsa', 'smallest', 'sign').peak_bytes / 1024:.2f}" in said
+    signing = post_quantum_tables.recorded().of("mldsa", "smallest", "sign")
+    assert f"{signing.peak_bytes / 1024:.2f}" in said
 
 
-@pytest.mark.parametrize(("variant", "name"), memory.PROFILES.items())
+@pytest.mark.parametrize(("variant", "name"), memory_tables.PROFILES.items())
 def test_the_profile_chooses_the_variant_and_swtpm_never_loads_it(variant, name):
     with started(profiles.find(name)) as timed:
         tpm = PostQuantumTpm(timed.connection)

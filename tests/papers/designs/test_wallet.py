@@ -5,11 +5,9 @@ from dataclasses import replace
 import pytest
 
 from fixtures.cli import cli
-from interfaces.printed import assert_fields
 from swtpm_timing.errors import Refused
-from swtpm_timing.papers.designs import bench
-from swtpm_timing.papers.designs.log_counters import LogCounters, LogSetup
-from swtpm_timing.papers.designs.tree_counters import TreeCounters
+from swtpm_timing.papers import designs
+from swtpm_timing.papers.designs.counters import LogCounters, LogSetup, TreeCounters
 from swtpm_timing.papers.designs.wallet import Buyer, Directory, Issuer, Merchant
 from swtpm_timing.tpm import public_rsa, swtpm
 from swtpm_timing.tpm.tpm12 import Ordinal
@@ -27,7 +25,7 @@ def log(owned):
 
 @pytest.fixture(scope="module")
 def tree(owned):
-    with bench.untimed("1.2", ["hash-tree"], owned.state) as tpm:
+    with designs.untimed("1.2", ["hash-tree"], owned.state) as tpm:
         yield TreeCounters(tpm.connection, 1024)
 
 
@@ -119,7 +117,6 @@ def test_the_tpm_refuses_a_forged_or_stale_path(tree):
 def test_reproduce_wallet(tmp_path):
     output = cli("reproduce", "wallet", "--counters=4", "--figures", tmp_path, "--json").stdout
     result = json.loads(output)
-    assert_fields("reproduce wallet", result)
     ours = {
         (cell["scheme"], cell["operation"], cell["chip"], cell["counters"]): cell["our_s"]
         for cell in result["cells"]

@@ -71,6 +71,8 @@ static TPM_RESULT process(unsigned char **response, uint32_t *size, uint32_t *ca
 {
     static unsigned char success[] = {0x80, 0x01, 0, 0, 0, 10, 0, 0, 0, 0};
 
+    if (*response != success)
+        free(*response);
     if (libtpms_response.data) {
         *response = copy_of(libtpms_response);
         *size = *capacity = (uint32_t)libtpms_response.size;

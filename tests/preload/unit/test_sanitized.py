@@ -11,8 +11,8 @@ from fixtures.tpms import exercise_tpm2, exercise_tpm12
 from preload.test_persona import REFUSED
 from swtpm_timing import profiles
 from swtpm_timing._support import paths
-from swtpm_timing.plugin import compiler
-from swtpm_timing.plugin.settings import Settings
+from swtpm_timing.launch import compiler
+from swtpm_timing.launch.settings import Settings
 from swtpm_timing.pricing import OPS
 from swtpm_timing.tpm import capabilities, swtpm
 from swtpm_timing.tpm.connection import code_of

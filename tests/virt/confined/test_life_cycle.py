@@ -226,6 +226,25 @@ def test_run_works_or_says_what_to_allow(host):
     host.run("sed -i /home/d /etc/apparmor.d/local/usr.bin.swtpm || true")
 
 
+def test_an_ordinary_user_needs_no_rule_for_exec(host):
+    """It runs from the copy in a home folder that the test before has made."""
+    script = """
+        cd; mkdir -p own; exec="env/bin/python -m swtpm_timing exec --profile infineon-slb9670"
+        $exec --tpm -- sh -c 'exec 3<>/dev/tpmrm0
+            printf "\\200\\1\\0\\0\\0\\14\\0\\0\\1\\173\\0\\4" >&3
+            head -c 16 <&3 >random'
+        $exec -- swtpm socket --tpm2 --tpmstate dir=own --server type=unixio,path=own/data \
+            --flags not-need-init,startup-clear --pid file=own/pid &
+        until [ -S own/data ]; do sleep 1; done; sleep 5; kill "$(cat own/pid)"; wait $!
+    """
+    if host.kind.endswith("profile"):
+        host.run("apparmor_parser -r /etc/apparmor.d/usr.bin.swtpm")
+    host.guest.write("/var/tmp/script", script.encode())
+    said = host.run("runuser --login user --command 'sh -e /var/tmp/script' 2>&1")
+    assert "TPM2_GetRandom" in said
+    assert "TPM2_Startup" in said
+
+
 def test_a_reboot_starts_a_timed_vm(host):
     host.run("virsh autostart myvm")
     host.guest.reboot()

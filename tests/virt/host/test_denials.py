@@ -1,4 +1,4 @@
-from swtpm_timing.virt.host import denials
+from swtpm_timing.virt.host import probe
 
 LOG = """\
 [ 1.0] audit: type=1400 audit(90.000:1): apparmor="DENIED" operation="open" profile="swtpm" \
@@ -18,8 +18,8 @@ scontext=system_u:system_r:a_t:s0 tcontext=system_u:object_r:b_t:s0 tclass=file 
 
 
 def test_only_our_enforced_denials_since_the_start_are_named_with_their_fix():
-    apparmor, selinux = denials.explained(LOG, 100.2)
+    apparmor, selinux = probe.explained(LOG, 100.2)
     assert "denied file_mmap (m) of /usr/local/lib/swtpm-timing/libswtpm-timing.so" in apparmor
     assert "/etc/apparmor.d/local/usr.bin.swtpm" in apparmor
     assert "(allow virtd_t virt_etc_rw_t (file (execute open)))" in selinux
-    assert denials.explained(LOG, 102) == []
+    assert probe.explained(LOG, 102) == []

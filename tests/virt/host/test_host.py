@@ -7,18 +7,18 @@ import sysconfig
 import tempfile
 import venv
 import zipfile
-from importlib import metadata
+from importlib.metadata import distribution
 from pathlib import Path
 
 import msgspec
 import pytest
 
 from fixtures.cli import swtpm_timing
+from fixtures.lab import restart_libvirtd
 from fixtures.virsh import defined, eventually, run, succeed, timing, virsh
-from swtpm_timing._support import paths, stock
-from swtpm_timing._support.stock import SYSTEM_PATH
-from swtpm_timing.virt import layout
-from swtpm_timing.virt.domain import digest_note
+from swtpm_timing._support import paths, system
+from swtpm_timing._support.system import SYSTEM_PATH
+from swtpm_timing.virt import layout, metadata
 from swtpm_timing.virt.host import installation
 from swtpm_timing.virt.lab import temporary_lab
 
@@ -52,11 +52,11 @@ def host():
         mounts = (layout.WRAPPER, layout.LIBRARY.parent, layout.RUN, layout.TRACES)
         succeed(run(*lab.inside("umount", *mounts)))
         succeed(run(*lab.inside("rm", "-d", *mounts)))
-        installation.remove(lab.root)
+        installation.apply(lab.root, installation.removed(lab.root))
         # An installation changes the time of this file for a moment, and other labs would notice.
-        copy = shutil.copy(stock.swtpm(), lab.root / "run/libvirt")
-        succeed(run(*lab.inside("mount", "--bind", copy, stock.swtpm())))
-        lab.restart_libvirtd()
+        copy = shutil.copy(system.swtpm(), lab.root / "run/libvirt")
+        succeed(run(*lab.inside("mount", "--bind", copy, system.swtpm())))
+        restart_libvirtd(lab)
         starts_untimed(lab)
         yield lab
 
@@ -70,7 +70,7 @@ def listing(host):
     places = ("/etc/libvirt/hooks", "/usr/local/bin", "/usr/local/lib", "/run", "/var/log")
     more = ("/var/lib/swtpm-localca", "/var/lib/libvirt/swtpm", "/var/log/libvirt/qemu")
     names = run(*host.inside("find", *places, *more, "-maxdepth", "1")).stdout.split()
-    return sorted(names), run(*host.inside("stat", "--format=%y", stock.swtpm())).stdout
+    return sorted(names), run(*host.inside("stat", "--format=%y", system.swtpm())).stdout
 
 
 @pytest.fixture
@@ -118,7 +118,7 @@ def test_install_beside_a_running_vm_and_uninstall(host, libvirt):
 
 
 def test_with_a_read_only_swtpm_libvirtd_is_restarted_if_no_vm_runs(host, libvirt):
-    succeed(run(*host.inside("mount", "-o", "remount,bind,ro", stock.swtpm())))
+    succeed(run(*host.inside("mount", "-o", "remount,bind,ro", system.swtpm())))
     succeed(run(*host.inside("mkdir", "-p", "/run/systemd/system")))
     before = listing(host)
     with defined(host) as bystander:
@@ -175,6 +175,41 @@ def test_a_refresh_that_fails_puts_the_older_release_back(host, libvirt):
         succeed(virsh(host, "start", vm, "--paused"))
 
 
+def test_an_install_from_a_users_environment_runs_nothing_of_the_users(host, tmp_path):
+    venv.create(tmp_path / "venv", symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": tmp_path / "venv"}))
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    package = shutil.copytree(paths.PACKAGE, packages / "swtpm_timing")
+    succeed(run("chown", "-hR", "nobody", tmp_path / "venv"))
+
+    def inside(code, *arguments):
+        program = (tmp_path / "venv/bin/python", "-c", f"{PRELUDE}\n{code}", *arguments)
+        return run(*host.inside(*program), umask=0o077)
+
+    before = listing(host)
+    assert "as it was" in refusal(inside(f"{BROKEN_WRAPPER}\nmain()", "libvirt", "install"))
+    assert listing(host) == before
+
+    succeed(inside("from swtpm_timing.virt.host.installation import *; place(Path('/'))"))
+    doctor = ("main()", "doctor", "-c", "qemu:///system")
+    assert "other users can write to" in " ".join(inside(*doctor).stdout.split())
+    assert "Installed" in succeed(inside("main()", "libvirt", "install"))
+    assert "Already up to date" in succeed(inside("main()", "libvirt", "refresh"))
+    succeed(inside(*doctor))
+
+    (package / "extension/runner.py").write_text("raise SystemExit('changed by the user')")
+    assert "a copy of another release" in " ".join(inside(*doctor).stdout.split())
+    (tmp_path / "venv").rename(tmp_path / "away")
+    element = timing('profile="infineon-slb9670"')
+    element.append(element.makeelement("extension", {"name": "post-quantum"}))
+    with defined(host, element, "2.0") as vm:
+        succeed(virsh(host, "start", vm, "--paused"))
+        eventually(lambda: metadata.NOTE_NAMESPACE in succeed(virsh(host, "dumpxml", vm)))
+    (tmp_path / "away").rename(tmp_path / "venv")
+    succeed(inside("main()", "libvirt", "uninstall"))
+    assert listing(host) == before
+
+
 SELINUX_TOOL = """#!/bin/sh
 echo "${0##*/} $*" >>"${0%/*}/calls"
 [ "$1" != --list-modules ] || echo swtpm_timing
@@ -203,7 +238,7 @@ def test_install_labels_where_selinux_is_present(host, environment, tmp_path):
 
 def wheel_of_the_installed_package(folder, wrapper=None):
     folder.mkdir(exist_ok=True)
-    package = metadata.distribution("swtpm-timing")
+    package = distribution("swtpm-timing")
     wheel = folder / f"swtpm_timing-{package.version}-py3-none-any.whl"
     with zipfile.ZipFile(wheel, "w") as archive:
         for file in package.files:
@@ -298,7 +333,7 @@ def test_session_mode(host):
 
         as_user("virsh", "define", home / "vm.xml")
         as_user("virsh", "start", "--paused", "own")
-        eventually(lambda: digest_note.NAMESPACE in as_user("virsh", "dumpxml", "own"))
+        eventually(lambda: metadata.NOTE_NAMESPACE in as_user("virsh", "dumpxml", "own"))
         as_user("virsh", "managedsave", "own")
         as_user("virsh", "start", "--paused", "own")
         (status,) = (home / layout.SESSION_RUN).glob("*/status")

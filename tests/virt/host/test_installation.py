@@ -1,6 +1,7 @@
 """The installed files, in a tree of the test's own."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,11 +10,11 @@ from fixtures.cli import swtpm_timing
 from fixtures.virsh import run, succeed
 from swtpm_timing import profiles
 from swtpm_timing._support import paths
-from swtpm_timing._support.stock import SYSTEM_PATH, system_tool
+from swtpm_timing._support.system import SYSTEM_PATH, system_tool
 from swtpm_timing.errors import Error
 from swtpm_timing.tpm.swtpm import started
 from swtpm_timing.virt import layout
-from swtpm_timing.virt.host import apparmor, installation
+from swtpm_timing.virt.host import apparmor, environment, installation
 
 LIBVIRTD_PROFILE = """\
 #include <tunables/global>
@@ -57,9 +58,9 @@ def test_placing_twice_and_removing_restores_the_tree(confined):
     placed = contents(confined)
     installation.place(confined)
     assert contents(confined) == placed
-    assert installation.remove(confined)
+    assert installation.apply(confined, installation.removed(confined))
     assert contents(confined) == before
-    assert not installation.remove(confined)
+    assert not installation.apply(confined, installation.removed(confined))
 
 
 @pytest.mark.parametrize("daemon", ["libvirtd", "virtqemud"])
@@ -94,7 +95,7 @@ def test_the_rules_move_to_where_a_newer_libvirt_reads_them(confined):
     installation.place(confined)
     assert str(layout.WRAPPER) in layout.under(confined, drop_in).read_text()
     assert not (rules / "local/abstractions").exists()
-    installation.remove(confined)
+    installation.apply(confined, installation.removed(confined))
     assert not layout.under(confined, drop_in.parent).exists()
 
 
@@ -105,7 +106,7 @@ def test_someone_elses_swtpm_is_neither_replaced_nor_removed(tmp_path):
     before = contents(tmp_path)
     with pytest.raises(Error, match="is not swtpm-timing's"):
         installation.place(tmp_path)
-    installation.remove(tmp_path)
+    installation.apply(tmp_path, installation.removed(tmp_path))
     assert contents(tmp_path) == before
 
 
@@ -152,7 +153,7 @@ def test_the_selinux_module_compiles(tmp_path, has_swtpm_policy):
 
 def test_a_hook_that_is_kept_without_its_python_refuses_only_timed_vms(tmp_path):
     installation.place(tmp_path, python=tmp_path / "gone/python")
-    assert installation.remove(tmp_path, keep_hook=True)
+    assert installation.apply(tmp_path, installation.removed(tmp_path, keep_hook=True))
     hook = layout.under(tmp_path, layout.HOOK)
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == [hook]
     timed = '<domain><metadata><t:timing xmlns:t="urn:swtpm-timing:1"/></metadata></domain>'
@@ -162,3 +163,15 @@ def test_a_hook_that_is_kept_without_its_python_refuses_only_timed_vms(tmp_path)
         assert refused.returncode
         assert "the package is broken or gone" in refused.stderr
     succeed(run(hook, "vm", "release", input=timed))
+
+
+def test_the_rules_name_the_copy_that_the_hook_runs(confined):
+    before = contents(confined)
+    installation.place(confined, environment.COPIED_PYTHON)
+    assert environment.python_of(layout.under(confined, layout.HOOK)) == environment.COPIED_PYTHON
+    for rules in (apparmor.OUR_PROFILES, layout.SELINUX_MODULE):
+        text = layout.under(confined, rules).read_text()
+        assert str(layout.ENVIRONMENT) in text
+        assert sys.prefix not in text
+    installation.apply(confined, installation.removed(confined))
+    assert contents(confined) == before

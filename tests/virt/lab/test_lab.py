@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from fixtures.cli import swtpm_timing
+from fixtures.lab import restart_libvirtd
 from fixtures.virsh import defined, eventually, run, succeed, timing, virsh
 from swtpm_timing.errors import Error, InputError
 from swtpm_timing.virt import layout, status
@@ -45,7 +46,7 @@ def test_a_second_lab_keeps_to_itself_and_leaves_nothing(lab):
         succeed(virsh(second, "start", vm, "--paused"))
         assert (layout.under(second.root, layout.CERTIFICATE_AUTHORITY) / "signkey.pem").exists()
 
-        second.restart_libvirtd()
+        restart_libvirtd(second)
         with connect(second.uri) as connection:
             counters = status.of(connection.lookupByUUIDString(vm)).counters
         assert (counters.profile, counters.commands) == ("infineon-1.2", 0)

@@ -3,7 +3,7 @@
 usage: AGENT 1.2|2.0 [SOCKET]
 
 A request is a line: a verb, then its arguments in hex, each after one space. The reply is `ok` and
-the results in the same form, or `failed` and a reason. The first reply comes unasked.
+the results in the same form, or `failed` and a reason. It sends one reply when it starts.
 
 Any process in the guest may connect to SOCKET and ask for one quote. It gets nothing else there:
 a service that could reset a PCR could vouch for itself.

@@ -31,6 +31,9 @@ from . import Failed
 _PASSWORD, _NULL, _ENDORSEMENT = 0x40000009, 0x40000007, 0x4000000B
 _EK, _EK_CERTIFICATE = 0x81010001, 0x01C00002  # TCG EK Credential Profile
 _RSA, _SHA256, _NO_ALGORITHM, _RSASSA, _OAEP = 0x01, 0x0B, 0x10, 0x14, 0x17
+_OWNER, _AES, _CFB, _EK_ATTRIBUTES = 0x40000001, 0x06, 0x43, 0x300B2
+_EK_POLICY = bytes.fromhex("837197674484b3f81a90cc8d46a5d724fd52d76e06520b64f2a1da1b331469aa")
+_NO_SUCH_PARENT = ": 0x18b,"
 _POLICY_SESSION = 1
 # fixedTPM, fixedParent, sensitiveDataOrigin, userWithAuth, noDA
 _IN_TPM, _RESTRICTED, _DECRYPT, _SIGN = 0x472, 0x10000, 0x20000, 0x40000
@@ -136,12 +139,35 @@ class Tpm2:
         template = head + pack(">HHHHIH", _NO_ALGORITHM, scheme, _SHA256, 2048, 0, 0)
         inputs = (self._tpm2b("SENSITIVE_CREATE", bytes(4)), self._tpm2b("PUBLIC", template))
         outputs = [_out() for _ in range(5)]
-        with self._ek_session() as session:
-            parent = (_EK, _sessions(session))
-            reply = self._call("Create", *parent, *inputs, None, self._selection([]), *outputs)
+
+        def create() -> bytes:
+            with self._ek_session() as session:
+                parent = (_EK, _sessions(session))
+                return self._call("Create", *parent, *inputs, None, self._selection([]), *outputs)
+
+        try:
+            reply = create()
+        except Failed as error:
+            if _NO_SUCH_PARENT not in str(error):
+                raise
+            self._persist_ek()
+            reply = create()
         private, rest = _split(reply)
         public = _split(rest)[0]
         return [public, _sized(private) + public]
+
+    def _persist_ek(self) -> None:
+        """A chip comes with its EK's certificate, but the key itself has yet to be derived."""
+        head = pack(">HHI", _RSA, _SHA256, _EK_ATTRIBUTES) + _sized(_EK_POLICY)
+        rest = pack(">HHHHHI", _AES, 128, _CFB, _NO_ALGORITHM, 2048, 0) + _sized(bytes(256))
+        inputs = (self._tpm2b("SENSITIVE_CREATE", bytes(4)), self._tpm2b("PUBLIC", head + rest))
+        handle, outputs = c_uint32(), [_out() for _ in range(5)]
+        more = (None, self._selection([]), byref(handle), *outputs)
+        self._call("CreatePrimary", _ENDORSEMENT, _sessions(_PASSWORD), *inputs, *more)
+        try:
+            self._call("EvictControl", _OWNER, handle, _sessions(_PASSWORD), _EK)
+        finally:
+            self._call("FlushContext", handle)
 
     def _load(self, role: str, blob: bytes) -> None:
         self._unload(role)

@@ -1,29 +1,84 @@
-"""Makes a profile of a run."""
+"""Makes a profile and a persona of a run."""
 
 import math
 import statistics
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from swtpm_timing import profiles
 from swtpm_timing.errors import InputError
-from swtpm_timing.measuring import metered_work
-from swtpm_timing.measuring.algtest import personas
-from swtpm_timing.measuring.algtest.run import ALGTEST, Result, Run
-from swtpm_timing.measuring.calibration.observing import observation
+from swtpm_timing.measuring import workloads
+from swtpm_timing.measuring.algtest.results import ALGTEST, BenchmarkRun, Timing
 from swtpm_timing.measuring.fitting import Observation, fit
-from swtpm_timing.measuring.fitting.field import Factors
-from swtpm_timing.measuring.fitting.refining import refined
+from swtpm_timing.measuring.fitting.field import Factors, refined
+from swtpm_timing.measuring.fitting.observations import observation
 from swtpm_timing.measuring.workloads import CATALOGUE, Test, metered
 from swtpm_timing.pricing import Work
-from swtpm_timing.profiles import Cost, Profile, store
+from swtpm_timing.profiles import Cost, Profile, abilities, store
+from swtpm_timing.profiles.persona import Abilities, Persona, from_text
+from swtpm_timing.tpm.capabilities import Chip
+
+TRIED = ("rsa1024", "rsa2048", "aes128", "aes192", "aes256")
+"""The key sizes that every version of the tool tries."""
+
 
 _GET_RANDOM = Test("TPM2_GetRandom", "bytes=32")
 # TPMScan has runs in which every time is inflated, for an unknown reason. This detects them.
 _SLOW_RUN_MS = 10
 # Most costs rest on an empty command, a hash, a wrapped object and a private RSA operation.
 _ESSENTIAL = ("TPM2_GetRandom", "TPM2_Hash", "TPM2_Create", "TPM2_Sign")
+
+
+def key_sizes(
+    made: Collection[str], tried: Iterable[str], values: Mapping[str, int]
+) -> dict[str, bool]:
+    """Return which key sizes a chip has, from the keys that it made.
+
+    The tool leaves out a size that TPM2_TestParms refuses. But some chips make no symmetric key at
+    all, so a size counts as lacking only if the chip made another of the same algorithm.
+    """
+    algorithms = set(map(abilities.algorithm_of, made))
+    known = {name: False for name in tried if abilities.algorithm_of(name) in algorithms}
+    known |= dict.fromkeys(made, True)
+    # The cipher that protects saved contexts is one that the chip has.
+    own = f"aes{values.get('context_sym_size')}"
+    if values.get("context_sym") == abilities.named("algorithms")["aes"] and own in TRIED:
+        known.setdefault(own, True)
+    return known
+
+
+def of_run(run: BenchmarkRun, source: str, *, is_whole: bool) -> Persona | None:
+    """Unless the run `is_whole`, a test that it lacks says nothing of the chip."""
+    keys = {test.get("key") for test in run.results}
+    made = [name for key in sorted(keys) if (name := abilities.spelling_of("key_sizes", key))]
+    curves = (abilities.spelling_of("curves", key.removeprefix("ECC-")) for key in sorted(keys))
+    sizes = key_sizes(made, TRIED if is_whole else (), run.properties)
+    lists = {
+        "curves": Abilities(dict.fromkeys(filter(None, curves), True), False, "measured", source),
+        "key_sizes": Abilities(sizes, False, "derived", source),
+    }
+    lists |= {kind: Abilities.only(names, source) for kind, names in run.lists.items() if names}
+    if run.properties:
+        persona = Persona.of(lists, run.properties, source)
+    else:
+        persona = Persona.of(lists, _identity(run.chip), source, "derived")
+    return persona if persona.lists or persona.properties else None
+
+
+def _identity(chip: Chip) -> dict[str, int]:
+    """Turn the heading of a summary back into properties."""
+    if not chip.manufacturer:
+        return {}
+    texts = {f"vendor_string_{n + 1}": chip.model[4 * n : 4 * n + 4] for n in range(4)}
+    values = {
+        k: from_text(text) for k, text in {"manufacturer": chip.manufacturer, **texts}.items()
+    }
+    parts = [int(part) for part in chip.firmware.split(".") if part.isdecimal() and len(part) < 6]
+    if len(parts) == 4 and max(parts) <= 0xFFFF:
+        values["firmware_version_1"] = parts[0] << 16 | parts[1]
+        values["firmware_version_2"] = parts[2] << 16 | parts[3]
+    return {name: value for name, value in values.items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -35,7 +90,7 @@ class Imported:
     unused: Sequence[Test]
 
 
-def imported(run: Run, name: str) -> Imported:
+def imported(run: BenchmarkRun, name: str) -> Imported:
     chip, works = run.chip, _works(sorted(run.results))
     if not works:
         raise InputError("no test in this run is of an algorithm that libtpms has")
@@ -66,21 +121,23 @@ def imported(run: Run, name: str) -> Imported:
     )
     if like:
         profile = replace(profile, costs=_marked_assumed(profile.costs, like))
-    folder = metered_work.FILE.parent
+    folder = workloads.WORK_FILE.parent
     has_pooled_keys = not is_algtest and any(one.prime_search for one in observations)
-    profile = refined(profile, metered_work.load(), Factors.read(folder), is_pooled=has_pooled_keys)
+    profile = refined(
+        profile, workloads.shipped_work(), Factors.read(folder), is_pooled=has_pooled_keys
+    )
     if is_algtest:
-        profile = replace(profile, persona=personas.of_run(run, source, is_whole=not lacking))
+        profile = replace(profile, persona=of_run(run, source, is_whole=not lacking))
     return Imported(profile, list(works), [test for test in run.results if test not in works])
 
 
 def _works(tests: Sequence[Test]) -> dict[Test, Work]:
     rare = [test for test in tests if test not in CATALOGUE]
-    known = {**metered_work.load(), **(metered(rare) if rare else {})}
+    known = {**workloads.shipped_work(), **(metered(rare) if rare else {})}
     return {test: known[test] for test in tests if test in known}
 
 
-def _warn_of_flaws(run: Run) -> None:
+def _warn_of_flaws(run: BenchmarkRun) -> None:
     flaws = [f"{name!r:.80} is no test that is known, and was left out" for name in run.unknown]
     if not run.chip.manufacturer:
         flaws.append("this run does not name its chip; add `vendor` and `firmware` to the profile")
@@ -93,7 +150,7 @@ def _warn_of_flaws(run: Run) -> None:
         warnings.warn(flaw, stacklevel=3)
 
 
-def _observation(work: Work, result: Result, source: str) -> Observation:
+def _observation(work: Work, result: Timing, source: str) -> Observation:
     if result.samples_ms:
         return observation(work, result.samples_ms, source)
     return Observation(work, result.mean_ms, source, result.count)

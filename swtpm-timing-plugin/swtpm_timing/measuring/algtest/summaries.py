@@ -10,12 +10,12 @@ from pathlib import Path
 
 import yaml
 
+from swtpm_timing._support.formats import read_text
 from swtpm_timing._support.messages import printable
-from swtpm_timing._support.textfile import read_text
 from swtpm_timing.errors import InputError
-from swtpm_timing.measuring.algtest import cells, names
-from swtpm_timing.measuring.algtest.run import MAX_MS, Result, Run
-from swtpm_timing.tpm.identity import Chip, model_of
+from swtpm_timing.measuring.algtest import results
+from swtpm_timing.measuring.algtest.results import MAX_MS, BenchmarkRun, Timing
+from swtpm_timing.tpm.capabilities import Chip, model_of
 
 _STATS, _INFO = "operation stats (ms/op)", "operation info"
 _TIMES = ("min op", "avg op", "max op")
@@ -45,7 +45,7 @@ class _Group:
         self.values[label] = value.strip()
 
 
-def read(path: Path) -> Run:
+def read(path: Path) -> BenchmarkRun:
     text = read_text(path)
     if not text.strip():
         raise InputError(f"{path}: the file is empty")
@@ -54,10 +54,10 @@ def read(path: Path) -> Run:
             f"{path}: no timings of tpm2-algtest are in this file; give its performance.yaml,"
             " the CSV in its performance folder, or its detail folder"
         )
-    delimiter = cells.delimiter_after(r"\(ms/op\):?", text)
+    delimiter = results.delimiter_after(r"\(ms/op\):?", text)
     header = _Group(str(path))
     groups = _csv(path, text, delimiter, header) if delimiter else _yaml(path, text, header)
-    run = Run()
+    run = BenchmarkRun()
     for group in groups:
         _add(run, group)
     texts = (header.values.get(label, "") for label in _HEADER)
@@ -72,7 +72,7 @@ def _label(text: str) -> str:
 
 def _csv(path: Path, text: str, delimiter: str, header: _Group) -> Iterator[_Group]:
     command, heading, group = "", "", None
-    for place, row in cells.rows(path, text, delimiter):
+    for place, row in results.rows(path, text, delimiter):
         row = [cell for cell in row if cell]  # noqa: PLW2901
         label = _label(row[0])
         if named := _COMMAND.fullmatch(row[0]):
@@ -156,13 +156,13 @@ def _require_plain(path: Path, text: str) -> None:
             )
 
 
-def _add(run: Run, group: _Group) -> None:
+def _add(run: BenchmarkRun, group: _Group) -> None:
     if missing := [label for label in _RESULTS if not group.values.get(label)]:
         raise InputError(f"{group.place}: this test lacks `{missing[0]}`; {_CUT}")
     words = " ".join(group.values.get(label, "") for label in _WORDS).split()
     size = _count(group, _SIZE) if _SIZE in group.values else None
     result = _result(group)
-    if test := names.identified(group.command, words, size):
+    if test := results.identified(group.command, words, size):
         run.add(test, result, group.place)
     elif group.command.upper() == "ECDH":
         pass  # Version 2.4 lists the times of ECDH_ZGen and ECDH_KeyGen a second time, as these.
@@ -170,7 +170,7 @@ def _add(run: Run, group: _Group) -> None:
         run.unknown.append(" ".join([f"TPM2_{group.command}", *words]))
 
 
-def _result(group: _Group) -> Result:
+def _result(group: _Group) -> Timing:
     count = _count(group, "successful")
     if count + _count(group, "failed") != _count(group, "total iterations"):
         raise InputError(f"{group.place}: successful and failed do not add up to the total")
@@ -180,20 +180,20 @@ def _result(group: _Group) -> Result:
             f"{group.place}: min {least:g}, avg {mean:g} and max {most:g} ms cannot be the times"
             " of a test that succeeded"
         )
-    return Result(mean, count)
+    return Timing(mean, count)
 
 
 def _milliseconds(group: _Group, label: str) -> float:
     text, place = group.values[label], f"{group.place}: {label}"
     if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text):
         raise InputError(f"{place}: {text} may be thousands; write it with two decimals")
-    return cells.decimal(text, place)
+    return results.decimal(text, place)
 
 
 def _count(group: _Group, label: str) -> int:
     text, place = group.values[label], f"{group.place}: {label}"
     grouped = re.fullmatch(r"\d{1,3}([.,\s]\d{3})+", text)
-    count = cells.decimal(re.sub(r"\D", "", text) if grouped else text, place)
+    count = results.decimal(re.sub(r"\D", "", text) if grouped else text, place)
     if not count.is_integer():
         raise InputError(f"{place}: must be a whole number, not {text}")
     return int(count)

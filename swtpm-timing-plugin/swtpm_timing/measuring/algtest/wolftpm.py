@@ -1,13 +1,13 @@
-"""Reads what wolfTPM's benchmark printed. measurements/README.md says what each line timed."""
+"""Reads what wolfTPM's benchmark printed."""
 
 import re
 from pathlib import Path
 
 from swtpm_timing.errors import InputError
-from swtpm_timing.measuring.algtest import cells
-from swtpm_timing.measuring.algtest.run import MAX_MS, Result, Run
+from swtpm_timing.measuring.algtest import results
+from swtpm_timing.measuring.algtest.results import MAX_MS, BenchmarkRun, Timing
 from swtpm_timing.measuring.workloads import Test
-from swtpm_timing.tpm.identity import Chip
+from swtpm_timing.tpm.capabilities import Chip
 
 _NUMBER = r"(\d{1,9}(?:[.,]\d{1,9})?)"
 _OPERATION = re.compile(
@@ -32,22 +32,29 @@ def is_its_output(text: str) -> bool:
     return any(_OPERATION.search(line) or _RATE.search(line) for line in _lines(text))
 
 
-def read(path: Path, text: str) -> Run:
+def read(path: Path, text: str) -> BenchmarkRun:
+    if re.search("wolfCrypt Benchmark|Cycles per byte|^(MD5|CHACHA) ", text, re.I | re.M):
+        raise InputError(
+            f"{path}: this is wolfCrypt's benchmark, which times a CPU; give what wolfTPM's"
+            " examples/bench printed"
+        )
     named = _CHIP.search(text)
-    run = Run(Chip("2.0", *named.groups()) if named else Chip("2.0"), tool="wolfTPM's benchmark")
+    run = BenchmarkRun(
+        Chip("2.0", *named.groups()) if named else Chip("2.0"), tool="wolfTPM's benchmark"
+    )
     for number, line in enumerate(_lines(text), 1):
         place = f"{path}: line {number}"
         if found := _OPERATION.search(line):
             family, bits, what, count, mean = found.groups()
             key = f"RSA-{bits}" if family == "rsa" else f"ECC-NIST_P{bits}"
             name = _OPERATIONS.get(what, "").format(key=key)
-            result = Result(cells.decimal(mean, place), int(count))
+            result = Timing(results.decimal(mean, place), int(count))
         elif found := _RATE.search(line):
             name, size = _bulk_test(found[1])
-            rate = cells.decimal(found[2], place) * _UNITS[found[3]]
-            result = Result(1000 * size / rate if rate else 0, 1)
+            rate = results.decimal(found[2], place) * _UNITS[found[3]]
+            result = Timing(1000 * size / rate if rate else 0, 1)
         elif " took " in line:
-            name, result = "", Result(1, 1)
+            name, result = "", Timing(1, 1)
         else:
             continue
         if not 0 < result.mean_ms <= MAX_MS:

@@ -10,11 +10,17 @@ from contextlib import suppress
 
 from swtpm_timing.errors import Error
 from swtpm_timing.tpm import tpm2, tpm12
-from swtpm_timing.tpm.connection import HEADER_SIZE, Connection, Relay, TimedOutError, code_of
-from swtpm_timing.tpm.tpm2 import NULL_HIERARCHY, OWNER, Code
-from swtpm_timing.tpm.tpm2_templates import NO_DA
+from swtpm_timing.tpm.connection import (
+    HEADER_SIZE,
+    Connection,
+    DriverError,
+    Relay,
+    code_of,
+    retried,
+)
+from swtpm_timing.tpm.tpm2 import NO_DA, NULL_HIERARCHY, OWNER, Code
 from swtpm_timing.tpm.tpm12 import RESOURCE_KEY, RESOURCE_SESSION, Ordinal
-from swtpm_timing.tpm.wire import DEBUG_PCR, Reader, TpmError
+from swtpm_timing.tpm.wire import DEBUG_PCR, Reader, TpmError, u32
 
 
 class UnsafeCommandError(Error):
@@ -22,22 +28,37 @@ class UnsafeCommandError(Error):
 
 
 class Guard(Relay):
+    """After a driver's error it sends nothing until `remove_leftovers` has seen what is loaded."""
+
+    _error: DriverError | None = None
+    _unanswered = b""
+
     def _exchange(self, request: bytes) -> bytes:
+        if self._error:
+            raise self._error
         code = code_of(request)
         if not self._allows(code, Reader(request[HEADER_SIZE:]), request):
             raise UnsafeCommandError(
-                f"command {code:#x} was not sent, since it could change or lock the TPM"
+                f"command {code:#x} was not sent, since it could change, fill or lock the TPM"
             )
         try:
             response = super()._exchange(request)
-        except TimedOutError:
-            self._note_time_out(code, request)
+            self._note(code, request, response)
+        except DriverError as error:
+            self._error, self._unanswered = error, request
             raise
-        self._note(code, request, response)
         return response
 
-    def _note_time_out(self, code: int, request: bytes) -> None:
-        """Find out what a command left behind, though its response was lost."""
+    def remove_leftovers(self, keep: Collection[int] = ()) -> None:
+        """Remove all that the tests have made, except the handles to keep."""
+
+        def attempt() -> None:
+            if self._error:
+                self._take_stock(self._unanswered)
+                self._error = None
+            self._remove(keep)
+
+        retried(attempt)
 
     @abstractmethod
     def _allows(self, code: int, body: Reader, request: bytes) -> bool: ...
@@ -46,8 +67,11 @@ class Guard(Relay):
     def _note(self, code: int, request: bytes, response: bytes) -> None: ...
 
     @abstractmethod
-    def remove_leftovers(self, keep: Collection[int] = ()) -> None:
-        """Remove whatever a test made and, having failed half-way, left behind."""
+    def _take_stock(self, unanswered: bytes) -> None:
+        """Ask the TPM what it holds of ours, after the response to a command was lost."""
+
+    @abstractmethod
+    def _remove(self, keep: Collection[int]) -> None: ...
 
 
 def _handle(message: bytes, position: int = 0) -> int:
@@ -72,11 +96,16 @@ _ONE_OWN_HANDLE = _codes(
 _TWO_OWN_HANDLES = _codes("Certify PolicySecret NV_Write NV_Read NV_Increment")
 _CREATES = _codes("Create CreateLoaded CreatePrimary")
 _FIRST_OBJECT, _FIRST_SESSION = 0x80000000, 0x02000000
+_OBJECT_SLOTS, _SESSION_SLOTS = 0x10E, 0x110  # TPM_PT_HR_TRANSIENT_MIN, TPM_PT_HR_LOADED_MIN
 _NV_NO_DA = 0x02000000
 
 
 class Guard20(Guard):
-    """Secrets are tried only on what the tests made, all of it exempt from the lockout."""
+    """Secrets are tried only on what the tests made, all of it exempt from the lockout.
+
+    One slot for an object and one for a session always stay free. With CONFIG_TCG_TPM2_HMAC, Linux
+    needs them between our commands, and disables the TPM until the next boot if it finds none.
+    """
 
     def __init__(self, inner: Connection, *, nv: bool = False) -> None:
         super().__init__(inner)
@@ -84,21 +113,31 @@ class Guard20(Guard):
         self.handles: set[int] = set()
         self.indices: set[int] = set()
         self._others = self._loaded()
+        # The least that the chip holds. Its count of free slots may always say 1.
+        limits = tpm2.Tpm2(inner).properties(_OBJECT_SLOTS, 3)
+        self._slots = {False: limits[_OBJECT_SLOTS], True: limits[_SESSION_SLOTS]}
+
+    def room(self, *, sessions: bool) -> int:
+        """Return how many more objects, or sessions, may be loaded."""
+        loaded = sum((one < _FIRST_OBJECT) == sessions for one in self.handles | self._others)
+        return self._slots[sessions] - loaded - 1
 
     def _loaded(self) -> set[int]:
         tpm = tpm2.Tpm2(self.inner)
         return {*tpm.handles(_FIRST_OBJECT), *tpm.handles(_FIRST_SESSION)}
 
-    def _note_time_out(self, code: int, request: bytes) -> None:
+    def _take_stock(self, unanswered: bytes) -> None:
+        if code_of(unanswered) == Code.NV_DefineSpace:
+            self.indices.add(_public_area(Reader(unanswered[HEADER_SIZE:])).number(4))
         self.handles = self._loaded() - self._others
-        if code == Code.NV_DefineSpace:
-            self.indices.add(_public_area(Reader(request[HEADER_SIZE:])).number(4))
         self.indices = {one for one in self.indices if one in tpm2.Tpm2(self.inner).handles(one, 1)}
 
     def _allows(self, code: int, body: Reader, request: bytes) -> bool:
         first, second = _handle(request), _handle(request, 1)
         own = self.handles | self.indices
         if code in _CREATES and not _attributes(body, code) & NO_DA:
+            return False
+        if code in tpm2.MAKES_HANDLE and self.room(sessions=_makes_session(code, request)) < 1:
             return False
         match code:
             case Code.CreatePrimary:
@@ -127,7 +166,7 @@ class Guard20(Guard):
         elif code == Code.NV_UndefineSpace:
             self.indices.discard(_handle(request, 1))
 
-    def remove_leftovers(self, keep: Collection[int] = ()) -> None:
+    def _remove(self, keep: Collection[int]) -> None:
         tpm = tpm2.Tpm2(self)
         for handle in sorted(self.handles.difference(keep)):
             with suppress(TpmError):
@@ -137,6 +176,12 @@ class Guard20(Guard):
                 tpm.call(Code.NV_UndefineSpace, authorized=[OWNER], handles=[index])
             except TpmError as error:
                 raise Error(f"{error}; run `tpm2_nvundefine {index:#x}` to tidy up") from None
+
+
+def _makes_session(code: int, request: bytes) -> bool:
+    if code == Code.ContextLoad:
+        return _handle(request, 2) < _FIRST_OBJECT  # savedHandle follows the sequence number
+    return code == Code.StartAuthSession
 
 
 def _public_area(body: Reader) -> Reader:
@@ -164,6 +209,7 @@ _HARMLESS_12 = frozenset(
     )
 )
 _SESSION_SIZE = 45
+_CAPABILITY_HANDLES = 0x14
 WRONG_SECRET = (0x01, 0x1D, 0x803)  # TPM_AUTHFAIL, TPM_AUTH2FAIL, TPM_DEFEND_LOCK_RUNNING
 
 
@@ -174,6 +220,17 @@ class Guard12(Guard):
         super().__init__(inner)
         self.tries = tries
         self.resources: set[tuple[int, int]] = set()
+        self._others = self._loaded()
+
+    def _loaded(self) -> set[tuple[int, int]]:
+        loaded = set()
+        for kind in (RESOURCE_KEY, RESOURCE_SESSION):
+            reply = tpm12.Tpm12(self.inner).capability(_CAPABILITY_HANDLES, u32(kind))
+            loaded |= {(reply.number(4), kind) for _ in range(reply.number(2))}
+        return loaded
+
+    def _take_stock(self, unanswered: bytes) -> None:
+        self.resources = self._loaded() - self._others
 
     def _allows(self, code: int, body: Reader, request: bytes) -> bool:
         if code == Ordinal.EXTEND:
@@ -200,11 +257,11 @@ class Guard12(Guard):
     def _flush(self, handle: int, resource_type: int) -> None:
         """Bypass this guard's timer, so that `last_ms` stays that of the caller's command."""
         if (handle, resource_type) in self.resources:
-            self.resources.remove((handle, resource_type))
             with suppress(TpmError):
                 tpm12.Tpm12(self.inner).flush(handle, resource_type)
+            self.resources.remove((handle, resource_type))
 
-    def remove_leftovers(self, keep: Collection[int] = ()) -> None:
+    def _remove(self, keep: Collection[int]) -> None:
         for handle, resource_type in sorted(self.resources):
             if handle not in keep:
                 self._flush(handle, resource_type)

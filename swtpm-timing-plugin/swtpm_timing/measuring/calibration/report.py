@@ -7,14 +7,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from swtpm_timing.errors import InputError
-from swtpm_timing.measuring.calibration.measuring import Measurements
-from swtpm_timing.measuring.calibration.observing import observation
+from swtpm_timing.launch import compiler
+from swtpm_timing.machine.resource_manager import Descriptor, ResourceManager
+from swtpm_timing.measuring.calibration.guards import Guard20
+from swtpm_timing.measuring.calibration.sampling import Measurements
 from swtpm_timing.measuring.fitting import Observation, fit
+from swtpm_timing.measuring.fitting.observations import observation
+from swtpm_timing.measuring.inference import Observer
+from swtpm_timing.measuring.recording import Observed
 from swtpm_timing.measuring.workloads import Test
 from swtpm_timing.options import Options
-from swtpm_timing.plugin import compiler
 from swtpm_timing.pricing import Pricer
 from swtpm_timing.profiles import Profile
+from swtpm_timing.tpm.connection import Connection, Relay
+from swtpm_timing.tpm.tpm2 import Code, Tpm2, ordinary, sealed_data, signing_scheme, sized, storage
+from swtpm_timing.traces.reader import Record, with_swaps
 
 
 @dataclass(frozen=True)
@@ -105,3 +112,44 @@ def _pricer_of(observations: Iterable[Observation]) -> Pricer | None:
         return _pricer(fit(observations, "held-out"))
     except InputError:  # no profile can do without this command
         return None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A workload that was not fitted to: its real time, and the profile's."""
+
+    real_ms: float
+    profile_ms: float
+    error_percent: float
+
+
+class _Lent(Relay):
+    def close(self) -> None:
+        """The resource manager closes its bus after each command."""
+
+
+def trial(connection: Connection, profile: Profile, *, is_managed: bool) -> Trial:
+    """Make a primary key, seal, unseal and quote, through Linux's resource manager or else ours."""
+    guard, observer, records = Guard20(connection), Observer(), list[Record]()
+    manager = None if is_managed else ResourceManager(_Lent(guard), "2.0")
+
+    def opened() -> Tpm2:
+        device = Descriptor(manager, is_managed=True) if manager else guard
+        return Tpm2(Observed(device, observer, records.append, is_managed=True))
+
+    is_ecc = not profile.persona or profile.persona.has("curves", "p256")
+    key, scheme = ("ECC-NIST_P256", "ECDSA") if is_ecc else ("RSA-2048", "RSASSA")
+    try:
+        parent = (tpm := opened()).create_primary(storage(key))
+        sealed = tpm.load(parent, tpm.create(parent, sealed_data(), bytes(32)))
+        tpm.call(Code.Unseal, authorized=[sealed])
+        guard.remove_leftovers()
+        signer = (tpm := opened()).create_primary(ordinary(key, scheme))
+        tpm.call(
+            Code.Quote, sized(bytes(20)) + signing_scheme(scheme) + bytes(4), authorized=[signer]
+        )
+    finally:
+        guard.remove_leftovers()
+    real_ms, pricer = sum(one.charged_ms for one in records), _pricer(profile)
+    profile_ms = sum(pricer.charge(one.work).time_ms for one in with_swaps(records))
+    return Trial(real_ms, profile_ms, 100 * (profile_ms / real_ms - 1))

@@ -1,4 +1,4 @@
-"""The shipped TPM 2.0 profiles, made from the figures in the project's `measurements` folder."""
+"""The shipped TPM 2.0 profiles, made from the figures in `profiles/measurements`."""
 
 import csv
 import statistics
@@ -10,18 +10,13 @@ from functools import cache, cached_property
 from math import inf
 from pathlib import Path
 
-from swtpm_timing.measuring import metered_work, personas
-from swtpm_timing.measuring.fitting import capabilities
-from swtpm_timing.measuring.fitting.field import Factors, Field
-from swtpm_timing.measuring.fitting.fitter import fit
+from swtpm_timing.measuring import workloads
+from swtpm_timing.measuring.fitting import fit, rounded
+from swtpm_timing.measuring.fitting.field import Factors, Field, refined
 from swtpm_timing.measuring.fitting.observations import Observation, combined
-from swtpm_timing.measuring.fitting.refining import refined
-from swtpm_timing.measuring.fitting.rounding import rounded
-from swtpm_timing.measuring.workloads import CATALOGUE, Test, metered
+from swtpm_timing.measuring.workloads import Test
 from swtpm_timing.pricing import Work
-from swtpm_timing.profiles import CommandTime, Cost, Profile, store, toml_writer
-
-_COMMENT = "Made by `swtpm-timing profiles regenerate`. To change a cost, extend this profile."
+from swtpm_timing.profiles import CommandTime, Cost, Profile, store
 
 # A row has one of these sets of percentiles, or none.
 _PERCENTS = (
@@ -51,7 +46,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Chip:
+class MeasuredChip:
     """An entry of chips.toml, with the rows of its file."""
 
     name: str
@@ -68,7 +63,7 @@ class Chip:
     pooled_keys_ms: Sequence[float] = ()
     is_slow_run: bool = False
     is_for_pcs: bool = True
-    reports: Sequence[capabilities.Report] = ()
+    what_if: bool = False
 
     @property
     def run_count(self) -> int:
@@ -94,24 +89,16 @@ class Chip:
 class Library:
     """The chips, and the work that each of their tests does."""
 
-    chips: Mapping[str, Chip]
+    chips: Mapping[str, MeasuredChip]
     work: Mapping[Test, Work]
     field: Field
 
     @classmethod
     def shipped(cls) -> "Library":
-        folder = metered_work.FILE.parent
-        return cls(_chips(folder), metered_work.load(), Field.read(folder))
+        folder = workloads.WORK_FILE.parent
+        return cls(read_chips(folder), workloads.shipped_work(), Field.read(folder))
 
-    @classmethod
-    def freshly_metered(cls, folder: Path) -> "Library":
-        """Read the measurements in a folder, and run their tests on a swtpm."""
-        chips = _chips(folder)
-        rows = [row for chip in chips.values() for row in chip.rows]
-        tests = {test for row in rows for test in (row.test, *row.beside)}
-        return cls(chips, metered(sorted(tests.union(CATALOGUE))), Field.read(folder))
-
-    def observations(self, chip: Chip, rows: Iterable[Row]) -> dict[Test, Observation]:
+    def observations(self, chip: MeasuredChip, rows: Iterable[Row]) -> dict[Test, Observation]:
         """Return one observation for each test in `rows` that libtpms can do."""
         runs = defaultdict(list)
         for row in rows:
@@ -136,13 +123,13 @@ class Library:
         pooled = [name for name, chip in self.chips.items() if chip.is_pooled]
         return self.field.factors(fitted, pooled, self.work)
 
-    def profile(self, chip: Chip) -> Profile:
+    def profile(self, chip: MeasuredChip) -> Profile:
         profile = self.fitted(chip)
         return refined(
             profile, self.work, self.factors, is_pooled=chip.is_pooled, is_for_pcs=chip.is_for_pcs
         )
 
-    def fitted(self, chip: Chip) -> Profile:
+    def fitted(self, chip: MeasuredChip) -> Profile:
         """Return what the chip's own times give."""
         observations = self.observations(chip, chip.rows)
         if chip.sibling:
@@ -158,36 +145,22 @@ class Library:
             firmware=chip.firmware,
             description=chip.description or _description(chip),
         )
+        profile = replace(profile, what_if=chip.what_if)
         if chip.is_slow_run:
             usual = [one for one in self.chips.values() if not one.is_slow_run]
             alike = [one for one in usual if one.vendor == chip.vendor] or usual
             inflated_ms = chip.random_ms - min(one.random_ms for one in alike)
             profile = replace(profile, inflated_ms=rounded(inflated_ms, 3))
-        if chip.reports:
-            persona = personas.agreed([report.persona(chip.credit) for report in chip.reports])
-            profile = replace(profile, persona=persona)
         return _with_pool(profile, chip) if chip.pooled_keys_ms else profile
 
-    def files(self) -> Iterator[tuple[str, str]]:
-        """Yield the name and the text of each profile's file, and of each alias's."""
-        for chip in self.chips.values():
-            profile = self.profile(chip)
-            yield f"{chip.name}.toml", toml_writer.dumps(profile, _COMMENT)
-            for name in chip.aliases:
-                description = f"A short name, fixed for ever, for {chip.name}"
-                alias = replace(profile, name=name, parent=profile, description=description)
-                yield f"{name}.toml", toml_writer.dumps(alias)
 
-
-def _chips(folder: Path) -> dict[str, Chip]:
+def read_chips(folder: Path) -> dict[str, MeasuredChip]:
     index = tomllib.loads((folder / "chips.toml").read_text(encoding="utf-8"))
-    reports = capabilities.reports(folder)
     return {
-        name: Chip(
+        name: MeasuredChip(
             name,
             list(_rows(folder / entry["source"] / f"{name}.csv")),
             credit=index["sources"][entry["source"]],
-            reports=reports.get(name, ()),
             **entry,
         )
         for name, entry in index["chips"].items()
@@ -210,7 +183,7 @@ def _rows(path: Path) -> Iterator[Row]:
             )
 
 
-def _description(chip: Chip) -> str:
+def _description(chip: MeasuredChip) -> str:
     tests = len({row.test for row in chip.rows})
     return (
         f"{chip.vendor} {chip.model}, firmware {chip.firmware}: {tests} tests,"
@@ -220,7 +193,7 @@ def _description(chip: Chip) -> str:
     )
 
 
-def _with_pool(profile: Profile, chip: Chip) -> Profile:
+def _with_pool(profile: Profile, chip: MeasuredChip) -> Profile:
     """The keys that came from the pool show its size, and what a key takes besides its primes."""
     key, op = _POOLED_KEY
     whole = profile.commands[key]

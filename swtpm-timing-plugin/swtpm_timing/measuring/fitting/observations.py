@@ -6,7 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import numpy as np
+
 from swtpm_timing.pricing import BASES, Work
+
+_PERCENTS = (0, 1, 5, 10, 20, 25, 30, 40, 50, 60, 70, 75, 80, 90, 95, 99, 100)
+_LEAST_SAMPLES = 5
 
 
 @dataclass(frozen=True)
@@ -88,3 +93,15 @@ def combined(runs: Sequence[Observation]) -> Observation:
         quantiles_ms=quantiles,
         basis=max((run.basis for run in runs), key=BASES.index),
     )
+
+
+def observation(
+    work: Work, samples_ms: Sequence[float], source: str, basis: str = "measured"
+) -> Observation:
+    quantiles = {}
+    if len(samples_ms) >= _LEAST_SAMPLES:
+        # With Hazen's positions each sample has an equal share, so the line keeps their mean.
+        times = np.percentile(samples_ms, _PERCENTS, method="hazen").tolist()
+        quantiles = dict(zip(map(float, _PERCENTS), times, strict=True))
+    mean_ms = statistics.fmean(samples_ms)
+    return Observation(work, mean_ms, source, len(samples_ms), quantiles, basis)

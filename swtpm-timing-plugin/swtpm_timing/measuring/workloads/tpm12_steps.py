@@ -4,17 +4,18 @@ A command that is made to fail before its RSA operation, and after it, shows wha
 costs. The paper also sent wrong secrets; here none is, since each counts towards the lockout.
 """
 
+import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from swtpm_timing.measuring import paper_commands
 from swtpm_timing.measuring.workloads.workbench import Step, Test
 from swtpm_timing.tpm import public_rsa
 from swtpm_timing.tpm.tpm12 import (
     CAPABILITY_VERSION,
     RESOURCE_SESSION,
     Key,
+    KeyBlob,
     Ordinal,
     Tpm12,
     Usage,
@@ -22,7 +23,52 @@ from swtpm_timing.tpm.tpm12 import (
 )
 from swtpm_timing.tpm.wire import DEBUG_PCR, TpmError
 
+_DATA = b"eleven byte"
+_PAPER_DIGEST = bytes(range(20))
+
+
 _DIGEST = bytes(20)
+
+
+@dataclass(frozen=True)
+class Material:
+    """What the commands work on. It stays good for as long as the TPM keeps its owner."""
+
+    signing: KeyBlob
+    binding: KeyBlob
+    sealed: bytes
+    migration_authorization: bytes
+
+    @classmethod
+    def create(cls, tpm: Tpm12, *, as_owner: bool = True) -> "Material":
+        """Without the owner's secret, all but the two commands for migration can be run."""
+        binding = tpm.create_wrap_key(Usage.BIND)
+        return cls(
+            signing=tpm.create_wrap_key(Usage.SIGNING, migratable=True),
+            binding=binding,
+            sealed=tpm.seal(tpm.srk, _DATA),
+            migration_authorization=tpm.authorize_migration_key(binding) if as_owner else b"",
+        )
+
+
+def paper_commands(
+    tpm: Tpm12, material: Material, signing: Key, binding: Key
+) -> dict[str, Callable[[], object]]:
+    """Return a function for each command, given the material's two keys as loaded."""
+    bound = material.binding.bind(_DATA)
+    prepare = functools.partial
+    return {
+        "TPM_Seal": prepare(tpm.seal, tpm.srk, _DATA),
+        "TPM_UnBind": prepare(tpm.unbind, binding, bound),
+        "TPM_Sign": prepare(tpm.sign, signing, _PAPER_DIGEST),
+        "TPM_Quote": prepare(tpm.quote, signing, _PAPER_DIGEST),
+        "TPM_Unseal": prepare(tpm.unseal, tpm.srk, material.sealed),
+        "TPM_AuthorizeMigrationKey": prepare(tpm.authorize_migration_key, material.binding),
+        "TPM_CreateMigrationBlob": prepare(
+            tpm.create_migration_blob, material.signing, material.migration_authorization
+        ),
+        "TPM_ChangeAuth": prepare(tpm.change_auth, material.signing, _PAPER_DIGEST),
+    }
 
 
 @dataclass(frozen=True)
@@ -30,20 +76,14 @@ class Workbench12:
     """An owned TPM 1.2, with a signing key and a binding key loaded."""
 
     tpm: Tpm12
-    material: paper_commands.Material
+    material: Material
     signing: Key
     binding: Key
 
     @classmethod
-    @contextmanager
-    def on(cls, tpm: Tpm12, *, as_owner: bool) -> Iterator["Workbench12"]:
-        material = paper_commands.Material.create(tpm, as_owner=as_owner)
-        with ExitStack() as stack:
-            keys = []
-            for blob in (material.signing, material.binding):
-                keys.append(tpm.load_key(blob))
-                stack.callback(tpm.flush_key, keys[-1])
-            yield cls(tpm, material, *keys)
+    def on(cls, tpm: Tpm12, *, as_owner: bool) -> "Workbench12":
+        material = Material.create(tpm, as_owner=as_owner)
+        return cls(tpm, material, tpm.load_key(material.signing), tpm.load_key(material.binding))
 
     @contextmanager
     def prepared(self, test: Test) -> Iterator[Step]:
@@ -56,7 +96,7 @@ class Workbench12:
         elif test in _OTHERS:
             yield lambda: _OTHERS[test](self, test.data)
         else:
-            steps = paper_commands.commands(self.tpm, self.material, self.signing, self.binding)
+            steps = paper_commands(self.tpm, self.material, self.signing, self.binding)
             yield steps[test.command]
 
 

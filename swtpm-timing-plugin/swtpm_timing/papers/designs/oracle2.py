@@ -10,19 +10,22 @@ from dataclasses import dataclass
 
 from swtpm_timing.errors import Refused
 from swtpm_timing.extension.keys import verifies
-from swtpm_timing.tpm import tpm2_templates as templates
+from swtpm_timing.tpm import tpm2 as templates
 from swtpm_timing.tpm.connection import Connection
 from swtpm_timing.tpm.tpm2 import (
     EMPTY,
+    NULL,
     NULL_HIERARCHY,
     POLICY_SESSION,
+    SHA256,
     TAG_SESSIONS,
     Blob,
     Code,
     Tpm2,
+    algorithm,
+    name_of,
     sized,
 )
-from swtpm_timing.tpm.tpm2_templates import NULL, SHA256, algorithm, name_of
 from swtpm_timing.tpm.wire import Reader, call, u8, u32
 
 MAX_MEMBERS = 8

@@ -1,20 +1,26 @@
 """What a maintainer should know of a study, beside the savings of `traces.savings`."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from swtpm_timing._support import measurements
-from swtpm_timing.studies.reports.ranking import Chip, Rank
-from swtpm_timing.studies.reports.tally import Tally
+from msgspec.structs import replace
+
+from swtpm_timing._support.messages import duration, listing
+from swtpm_timing.profiles import store
+from swtpm_timing.scenarios.boot_phases import IMA, IMA_FOLDERS
+from swtpm_timing.studies.reports.series import Series
 from swtpm_timing.studies.results import Finished
+from swtpm_timing.traces.checking import Demands
+from swtpm_timing.traces.repricing import PricedChip, Rank
 from swtpm_timing.traces.savings import Finding
-from swtpm_timing.traces.units import duration, listing
+from swtpm_timing.traces.tally import Tally
 
 
 def time_outs(ranks: Sequence[Rank], tpm_version: str, studied: Sequence[str]) -> Iterator[Finding]:
     """Name the chips on which one call can exceed a guest's time-out; the study's own first."""
     ranks = sorted(ranks, key=lambda rank: (rank.profile not in studied, -rank.worst_ms))
     commands = sorted(ranks[0].worst_by_command_ms) if ranks else []
-    for guest in measurements.figures("guest-time-limits")["guest"]:
+    for guest in store.figures("guest-time-limits")["guest"]:
         if guest["tpm_version"] != tpm_version:
             continue
         for command in commands:
@@ -32,37 +38,38 @@ def time_outs(ranks: Sequence[Rank], tpm_version: str, studied: Sequence[str]) -
                 yield Finding("time-out", [command], text)
 
 
-def refusals(runs: Sequence[tuple[Chip, Tally]]) -> Iterator[Finding]:
+def refusals(runs: Sequence[tuple[PricedChip, Tally]]) -> Iterator[Finding]:
     """Name the chips that would refuse a command, in the order given, for each cause."""
     causes: dict[tuple[str, str], list[str]] = {}
     for chip, tally in runs:
-        for one in tally.demands.verdict(chip.profile).refused:
+        for one in _demands(tally).verdict(chip.profile).refused:
             causes.setdefault((one.command, one.reason), []).append(chip.profile.name)
     for (command, reason), names in causes.items():
         yield Finding("refused", [command], f"{listing(names)} would refuse {command}: {reason}.")
 
 
-def lacking(tally: Tally, chip: Chip) -> Iterator[Finding]:
+def lacking(tally: Tally, chip: PricedChip) -> Iterator[Finding]:
     """Warn if a chip's own run was charged for work that the chip cannot do."""
     persona = chip.profile.persona
-    if persona and (ms := tally.demands.charged_in_vain(persona)):
-        refused = tally.demands.verdict(chip.profile).refused
+    if persona and (ms := _demands(tally).charged_in_vain(persona)):
+        refused = _demands(tally).verdict(chip.profile).refused
         commands = sorted({one.command for one in refused})
         text = (
             f"{duration(ms)} of the time on {chip.profile.name} is charged for {listing(commands)},"
             f" which that chip would refuse: {listing(sorted({one.reason for one in refused}))}."
-            " The real chip would fail there, or be asked for other work. To see which, set"
-            " persona = true."
+            " The real chip would fail there, or be asked for other work. To see which, remove"
+            " persona = false."
         )
         yield Finding(
-            "lacking", commands, text, round(ms, 6), chip.profile.name, [], "Set persona = true."
+            "lacking", commands, text, round(ms, 6), chip.profile.name, [], "Turn the persona on."
         )
 
 
 def variation(runs: Sequence[Finished], tallies: Sequence[Tally]) -> Iterator[Finding]:
     """Say so if the runs of one workload did not all send the same commands."""
-    commands = sorted({command for tally in tallies for command in tally.fingerprints})
-    varying = [one for one in commands if len({each.fingerprints[one] for each in tallies}) > 1]
+    sums = [_sums(tally) for tally in tallies]
+    commands = sorted({command for one in sums for command in one})
+    varying = [name for name in commands if any(one[name] != sums[0][name] for one in sums)]
     if not varying:
         return
     ways = []
@@ -81,14 +88,50 @@ def variation(runs: Sequence[Finished], tallies: Sequence[Tally]) -> Iterator[Fi
     yield Finding("varies", varying, text)
 
 
-def idle_time(tally: Tally, chips: Sequence[Chip]) -> Iterator[Finding]:
+def _sums(tally: Tally) -> defaultdict[str, Counter[object]]:
+    """Return each command's bytes and ops, summed by its variant and outcome."""
+    sums: defaultdict[str, Counter[object]] = defaultdict(Counter)
+    for group in tally.groups:
+        first = group.first
+        kind = first.variant, first.rc, None if first.rc else first.template
+        sums[first.command].update({(kind, op): count for op, count in group.counts.items()})
+    return sums
+
+
+def _demands(tally: Tally) -> Demands:
+    demands = Demands()
+    for group in tally.groups:
+        demands.add([replace(group.first, charged_ms=group.expected_ms)], group.trace)
+    return demands
+
+
+def idle_time(tally: Tally, chips: Sequence[PricedChip]) -> Iterator[Finding]:
     """Say so if a chip's charges depend on idle time, because of its pool of primes."""
     for chip in chips:
         for op, cost in chip.profile.costs.items():
-            keys = [(work, count) for work, count in tally.works if op in work.ops]
+            keys = [(work, count) for work, count in tally.works() if op in work.ops]
             if cost.pool_primes and 2 * sum(count for _, count in keys) > cost.pool_primes:
                 text = (
                     f"{chip.profile.name} looks for primes while idle, and this run needs more than"
                     " it keeps ready. So its charges depend on the guest's speed, and vary."
                 )
                 yield Finding("varies", sorted({work.command for work, _ in keys}), text)
+
+
+def ima(all_series: Sequence[Series]) -> Iterator[Finding]:
+    """Say what IMA's extends cost on the chip where that is most, and what it measured."""
+    found = []
+    for series in all_series:
+        booting = (phase for phase in series.phases if phase.kind == "trusted")
+        if own := [unit for phase in booting for unit in phase.units if unit.name == IMA]:
+            found.append(
+                (sum(one.charged_ms for one in own), sum(one.count for one in own), series)
+            )
+    for ms, count, series in sorted(found, key=lambda one: one[0])[-1:]:
+        if folders := series.metrics.get(IMA_FOLDERS):
+            advice = "A narrower ima_policy measures fewer."
+            text = (
+                f"IMA measures {count:.0f} files until the machine is ready, which takes"
+                f" {duration(ms)} on {series.profile}. Most are in {folders}. {advice}"
+            )
+            yield Finding("ima", ["TPM2_PCR_Extend"], text, ms, series.profile, [], advice)

@@ -1,17 +1,18 @@
 """The repeats of one workload under one profile, as means with confidence intervals."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
-from scipy.special import stdtrit
-
 from swtpm_timing.scenarios.results import Phase
 from swtpm_timing.studies.results import Finished
-from swtpm_timing.traces import add_up
+from swtpm_timing.traces import Record, add_up
 
 CONFIDENCE = 0.95
+
+
+_STEPS = 1000
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,16 @@ class Estimate:
     mean: float
     margin: float | None
 
+    @property
+    def is_significant(self) -> bool:
+        return self.margin is not None and abs(self.mean) > self.margin
+
     @classmethod
     def of(cls, samples: Sequence[float]) -> "Estimate":
         if len(samples) < 2:
             return cls(_mean(samples), None)
+        from scipy.special import stdtrit  # slow to import
+
         t = float(stdtrit(len(samples) - 1, (1 + CONFIDENCE) / 2))
         return cls(_mean(samples), round(t * stdev(samples) / math.sqrt(len(samples)), 6))
 
@@ -45,12 +52,11 @@ class CommandRow:
 
 @dataclass(frozen=True)
 class UnitRow:
-    """Means for one run, of what a boot's phase spent in one of systemd's units."""
+    """Means for one run, of what a boot's phase spent for IMA or for one of systemd's units."""
 
     name: str | None
     count: float
     charged_ms: float
-    critical_ms: float
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,8 @@ class PhaseRow:
     charged_high_ms: float | None
     critical_ms: float | None
     units: list[UnitRow]
+    expected_ms: float | None
+    operations: float | None
 
 
 @dataclass(frozen=True)
@@ -80,11 +88,15 @@ class Tpm:
     commands: list[CommandRow]
     charged_low_ms: float
     charged_high_ms: float
+    expected_ms: float
 
 
 @dataclass(frozen=True)
 class Series:
-    """Stock swtpm has no `profile` and no `tpm`. `overhead_ms` is the time above stock's."""
+    """Stock swtpm has no `profile` and no `tpm`. `overhead_ms` is the time above stock's.
+
+    It is None unless the repeats can tell it from noise.
+    """
 
     profile: str | None
     repeats: int
@@ -101,11 +113,12 @@ def summarize(runs: Sequence[Finished], stock: Sequence[Finished]) -> Series:
     beyond = [
         _elapsed_ms(run) - stock_ms[run.cell.repeat] for run in runs if run.cell.repeat in stock_ms
     ]
+    overhead = Estimate.of(beyond) if beyond else None
     return Series(
         profile=profile,
         repeats=len(runs),
         elapsed_ms=Estimate.of([_elapsed_ms(run) for run in runs]),
-        overhead_ms=Estimate.of(beyond) if beyond else None,
+        overhead_ms=overhead if overhead and overhead.is_significant else None,
         tpm=_tpm(runs) if profile else None,
         phases=_phases(runs),
         metrics=_metrics(runs),
@@ -144,6 +157,7 @@ def _tpm(runs: Sequence[Finished]) -> Tpm:
         basis_ms={basis: each(ms) for basis, ms in total.basis_ms.items()},
         other_ms=each(sum(phase.other_ms or 0.0 for run in runs for phase in _trusted(run))),
         late=total.late,
+        expected_ms=each(total.expected_ms),
         charged_low_ms=each(total.charged_low_ms),
         charged_high_ms=each(total.charged_high_ms),
         commands=[
@@ -177,6 +191,8 @@ def _phases(runs: Sequence[Finished]) -> list[PhaseRow]:
                 charged_low_ms=_mean([tpm.charged_low_ms for tpm, _ in traced]) if traced else None,
                 charged_high_ms=_mean([t.charged_high_ms for t, _ in traced]) if traced else None,
                 critical_ms=_mean(critical) if critical else None,
+                expected_ms=_mean([tpm.expected_ms for tpm, _ in traced]) if traced else None,
+                operations=_mean([phase.operations or 0 for _, phase in seen]) or None,
                 units=_units([phase for _, phase in seen]),
             )
         )
@@ -188,8 +204,7 @@ def _units(repeats: Sequence[Phase]) -> list[UnitRow]:
     rows = []
     for name in dict.fromkeys(unit.name for unit in units):
         own = add_up(unit.tpm for unit in units if unit.name == name)
-        critical = add_up(unit.tpm for unit in units if unit.name == name and unit.critical)
-        sums = own.count, own.charged_ms, critical.charged_ms
+        sums = own.count, own.charged_ms
         rows.append(UnitRow(name, *(round(total / len(repeats), 6) for total in sums)))
     return rows
 
@@ -204,3 +219,31 @@ def _metrics(runs: Sequence[Finished]) -> dict[str, Estimate | str]:
             ", ".join(dict.fromkeys(map(str, values))) if is_text else Estimate.of(numbers)
         )
     return metrics
+
+
+class Timeline:
+    """Bars by lane, as [start, end] in seconds. Those closer than a step become one."""
+
+    def __init__(self, phases: list[Phase]) -> None:
+        self._origin = phases[0].time if phases else 0.0
+        self.phases = [
+            (phase.name, phase.time - self._origin, phase.elapsed_ms / 1000) for phase in phases
+        ]
+        self.length_s = max((start + length for _, start, length in self.phases), default=0.0)
+        self.step_s = self.length_s / _STEPS
+        self.lanes: dict[tuple[str, str], list[list[float]]] = {}  # by guest and command
+
+    def adding(self, guest: str, records: Iterable[Record]) -> Iterator[Record]:
+        """Add each record in turn, and yield it."""
+        origin, step_s, length_s, lanes = self._origin, self.step_s, self.length_s, self.lanes
+        for record in records:
+            start = record.time - origin
+            if not 0 <= start <= length_s:  # the host's clock was set during the run
+                start = min(max(start, 0.0), length_s)
+            end = start + record.delivered_ms / 1000
+            bars = lanes.setdefault((guest, record.command), [])
+            if not bars or start > bars[-1][1] + step_s:
+                bars.append([start, end])
+            elif end > bars[-1][1]:
+                bars[-1][1] = end
+            yield record

@@ -1,22 +1,20 @@
 """A report for the terminal, as Markdown, and as CSV."""
 
 import re
-import textwrap
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TextIO
 
 from tabulate import tabulate
 
-from swtpm_timing._support import outfile
+from swtpm_timing._support import messages, outfile
 from swtpm_timing._support.messages import printable
 from swtpm_timing.scenarios.application import text_of
-from swtpm_timing.studies.reports import ranking, tables
-from swtpm_timing.studies.reports.report import Report, Section
+from swtpm_timing.studies.reports import Report, Section, tables
 from swtpm_timing.studies.reports.tables import Table
 from swtpm_timing.studies.results import Finished, Results
+from swtpm_timing.traces import repricing
 
-_WIDTH = 100
 _BRIEF_ROWS = 5
 # An underscore inside a word, as in TPM2_Sign, means nothing to Markdown.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&#~!$@]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d)[.)]")
@@ -25,23 +23,19 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&#~!$@]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^
 class Terminal:
     """How each kind of block is spelled."""
 
-    table_format = "simple"
-
     def words(self, text: str) -> str:
         return printable(text)
 
     def heading(self, text: str, level: int) -> str:
-        text = self.words(text)
-        return f"{text}\n{'=-'[level - 1] * len(text)}" if level < 3 else f"{text}:"
+        text = messages.paragraph(text)
+        return (
+            f"{text}\n{'=-'[level - 1] * min(len(text), messages.WIDTH)}"
+            if level < 3
+            else f"{text}:"
+        )
 
     def paragraph(self, text: str, first: str = "") -> str:
-        return textwrap.fill(
-            self.words(text),
-            _WIDTH,
-            initial_indent=first,
-            subsequent_indent=" " * len(first),
-            break_on_hyphens=False,
-        )
+        return messages.paragraph(text, first)
 
     def items(self, texts: list[str]) -> str:
         return "\n".join(self.paragraph(text, "- ") for text in texts)
@@ -51,16 +45,18 @@ class Terminal:
             return ""
         rows = [[self.cell(cell) for cell in row] for row in table.rows]
         headers = [self.words(header) for header in table.headers]
-        return tabulate(
-            rows, headers, self.table_format, colalign=table.alignments, disable_numparse=True
-        )
+        return self.layout(headers, rows, table.alignments)
+
+    def layout(self, headers: list[str], rows: list[list[str]], alignments: list[str]) -> str:
+        return messages.table(headers, rows, alignments)
 
     def cell(self, text: str) -> str:
         return self.words(text)
 
 
 class Markdown(Terminal):
-    table_format = "pipe"
+    def layout(self, headers: list[str], rows: list[list[str]], alignments: list[str]) -> str:
+        return tabulate(rows, headers, "pipe", colalign=alignments, disable_numparse=True)
 
     def words(self, text: str) -> str:
         return _MARKUP.sub(r"\\\g<0>", super().words(text))
@@ -80,7 +76,7 @@ def render(report: Report, style: Terminal, brief: bool = False) -> str:
     blocks = [style.heading(report.name, 1)]
     for section in report.workloads:
         blocks += _section(section, style, brief)
-    caveat = [ranking.CAVEAT] if any(section.ranking for section in report.workloads) else []
+    caveat = [repricing.CAVEAT] if any(section.ranking for section in report.workloads) else []
     blocks += [style.heading("Notes", 2), style.items([tables.LEGEND, *report.notes, *caveat])]
     blocks += [style.heading("Checks", 2), style.table(tables.verdicts(report.checks))]
     return "\n\n".join(filter(None, blocks)) + "\n"
@@ -88,6 +84,7 @@ def render(report: Report, style: Terminal, brief: bool = False) -> str:
 
 def _section(section: Section, style: Terminal, brief: bool) -> Iterator[str]:
     yield style.heading(str(section.workload), 2)
+    yield style.table(tables.ceilings(section))
     yield style.table(tables.answer(section))
     yield style.items(tables.first_findings(section))
     yield style.table(tables.overview(section))

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 from swtpm_timing._support import processes
-from swtpm_timing._support.stock import system_tool
+from swtpm_timing._support.system import system_tool
 from swtpm_timing.virt import layout
-from swtpm_timing.virt.host import templates
+from swtpm_timing.virt.host import environment
 
 FOLDER = Path("/etc/apparmor.d")
 OUR_PROFILES = FOLDER / "swtpm-timing"
@@ -29,19 +29,19 @@ _BEGIN, _END = b"\n# BEGIN swtpm-timing\n", b"# END swtpm-timing\n"
 _KERNEL = Path("/sys/kernel/security/apparmor")
 
 
-def blocks(root: Path) -> dict[Path, bytes]:
+def blocks(root: Path, python: Path) -> dict[Path, bytes]:
     """Return our rules for the profiles that this host has, by the file that is to hold them."""
     found = {}
     for name, parts in _RULES.items():
         if (theirs := layout.under(root, FOLDER / name)).exists():
             has_drop_ins = f"<{_ABSTRACTION}.d>".encode() in theirs.read_bytes()
-            rules = b"".join(map(_render, parts))
+            rules = b"".join(_render(part, python) for part in parts)
             found[_DROP_IN if has_drop_ins else FOLDER / "local" / name] = _BEGIN + rules + _END
     return found
 
 
-def our_profiles() -> bytes:
-    return _render("profiles")
+def our_profiles(python: Path) -> bytes:
+    return _render("profiles", python)
 
 
 def without_our_rules(content: bytes) -> bytes:
@@ -50,7 +50,7 @@ def without_our_rules(content: bytes) -> bytes:
 
 def files_without_rules(root: Path) -> list[Path]:
     """Return the places where this host's profiles look for our rules, and find none."""
-    files = {path: layout.under(root, path) for path in blocks(root)}
+    files = {path: layout.under(root, path) for path in blocks(root, Path())}
     return [
         path for path, file in files.items() if not file.exists() or _BEGIN not in file.read_bytes()
     ]
@@ -83,7 +83,7 @@ def forget_vm(uuid: str) -> None:
         file.unlink(missing_ok=True)
 
 
-def _render(template: str) -> bytes:
-    return templates.render(
-        f"apparmor/{template}.in", lambda path: re.sub(r'([][{}*?^"\\])', r"\\\1", path)
+def _render(template: str, python: Path) -> bytes:
+    return environment.render(
+        f"apparmor/{template}.in", lambda path: re.sub(r'([][{}*?^"\\])', r"\\\1", path), python
     )

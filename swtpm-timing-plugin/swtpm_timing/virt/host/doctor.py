@@ -8,12 +8,11 @@ from pathlib import Path
 
 import libvirt
 
-from swtpm_timing._support import paths, stock
+from swtpm_timing._support import paths, system
 from swtpm_timing.errors import Error, InputError
-from swtpm_timing.plugin.settings import Settings
-from swtpm_timing.virt import connection, layout, selinux, status
-from swtpm_timing.virt.domain import metadata
-from swtpm_timing.virt.host import apparmor, probe
+from swtpm_timing.launch.settings import Settings
+from swtpm_timing.virt import connection, layout, metadata, selinux, status
+from swtpm_timing.virt.host import apparmor, environment, probe
 from swtpm_timing.virt.layout import REINSTALL
 
 _PARTS = {"hook": layout.HOOK, "wrapper": layout.WRAPPER, "plugin": layout.LIBRARY}
@@ -21,31 +20,35 @@ _BUILT = {layout.WRAPPER: paths.WRAPPER, layout.LIBRARY: paths.PRELOAD_LIBRARY}
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     """One check. `problem` names the cause and the fix, and is None if all is well."""
 
     subject: str
     problem: str | None
 
 
-def examine(daemon: libvirt.virConnect) -> Iterator[Finding]:
+def examine(daemon: libvirt.virConnect) -> Iterator[Diagnosis]:
     root = connection.root_of(daemon)
     if root is None:
         raise InputError("only the host itself can see its installation: run `doctor` there")
-    files = [Finding(part, _file_problem(root, path)) for part, path in _PARTS.items()]
+    files = [Diagnosis(part, _file_problem(root, path)) for part, path in _PARTS.items()]
+    if root == Path("/") and not files[0].problem:  # A lab runs the code of whoever started it.
+        files.append(Diagnosis("the hook's Python", _python_problem()))
     yield from files
-    yield Finding("AppArmor rules", _apparmor_problem(root))
+    yield Diagnosis("AppArmor rules", _apparmor_problem(root))
     if selinux.is_enabled() and root == Path("/") and os.geteuid() == 0:
-        yield Finding("SELinux module", None if selinux.is_loaded() else f"not loaded: {REINSTALL}")
+        yield Diagnosis(
+            "SELinux module", None if selinux.is_loaded() else f"not loaded: {REINSTALL}"
+        )
     if not any(finding.problem for finding in files):
-        yield Finding("a timed test VM", _probe_problem(daemon, probe.TIMED))
-        yield Finding("an untimed test VM", _probe_problem(daemon, None))
+        yield Diagnosis("a timed test VM", _probe_problem(daemon, probe.TIMED))
+        yield Diagnosis("an untimed test VM", _probe_problem(daemon, None))
         for version, names in _extensions_in_use(daemon):
             problem = _probe_problem(daemon, Settings("instant", extensions=names), version)
-            yield Finding(f"a TPM {version} test VM with {', '.join(names)}", problem)
+            yield Diagnosis(f"a TPM {version} test VM with {', '.join(names)}", problem)
     for vm in sorted(map(status.of, daemon.listAllDomains()), key=lambda vm: vm.name):
         if vm.configured or vm.live or vm.problem:
-            yield Finding(f"VM {vm.name}", vm.problem or _idle_settings(vm))
+            yield Diagnosis(f"VM {vm.name}", vm.problem or _idle_settings(vm))
 
 
 def _extensions_in_use(daemon: libvirt.virConnect) -> list[tuple[str, tuple[str, ...]]]:
@@ -62,12 +65,24 @@ def _file_problem(root: Path, path: Path) -> str | None:
     file = layout.under(root, path)
     if not file.exists():
         return f"{path} is missing: {REINSTALL}"
-    if path != layout.LIBRARY and not stock.is_ours(file):
+    if path != layout.LIBRARY and not system.is_ours(file):
         return f"{path} is not swtpm-timing's: move it away, and {REINSTALL}"
     if file.stat().st_mode & 0o555 != 0o555:
         return f"{path} is not readable and executable by all: {REINSTALL}"
     if path in _BUILT and file.read_bytes() != _BUILT[path].read_bytes():
         return f"{path} is damaged, or from another release than this one: {REINSTALL}"
+    return None
+
+
+def _python_problem() -> str | None:
+    python = environment.python_of(layout.HOOK)
+    if not python or not python.exists():
+        return f"it is gone: {REINSTALL}"
+    if exposed := environment.writable_by_others(python):
+        return f"libvirtd runs it as root, and other users can write to {exposed}: {REINSTALL}"
+    is_copy = python == environment.COPIED_PYTHON
+    if is_copy and environment.read_copy(layout.ENVIRONMENT) != environment.files_to_copy():
+        return f"{layout.ENVIRONMENT} is a copy of another release than this one: {REINSTALL}"
     return None
 
 

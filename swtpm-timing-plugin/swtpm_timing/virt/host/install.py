@@ -4,28 +4,30 @@ import contextlib
 import fcntl
 import os
 import shlex
-import sys
+import signal
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import libvirt
 
-from swtpm_timing._support import paths, processes, requirements, undo
+from swtpm_timing._support import lifetime, paths, processes, system
 from swtpm_timing._support.messages import Progress
 from swtpm_timing.errors import Error
-from swtpm_timing.virt import connection, layout, selinux
-from swtpm_timing.virt.domain import namespaces
-from swtpm_timing.virt.host import apparmor, denials, installation, noticing, probe
+from swtpm_timing.virt import connection, layout, namespaces, selinux
+from swtpm_timing.virt.host import apparmor, environment, installation, probe
 
 _URI = "qemu:///system"
 _ROOT = Path("/")
 
 
+_RELOAD_S = 1
+
+
 def install(progress: Progress) -> bool:
     """Return whether anything changed, once libvirtd has started a timed and an untimed VM."""
     _require_root()
-    requirements.require(requirements.HOST)
+    system.require(system.HOST)
     with connection.connect(_URI) as daemon:  # With no libvirtd to ask, change nothing.
         connection.require_version(daemon.getLibVersion())
     with _all_or_nothing() as (place, test_vm):
@@ -56,7 +58,7 @@ def refresh() -> bool:
             try:
                 _prove(test_vm)
             except probe.IgnoredError:
-                with noticing.looking_again():
+                with looking_again():
                     _prove(test_vm)
     return changed
 
@@ -75,20 +77,11 @@ def uninstall(*, force: bool, keep_hook: bool = False) -> bool:
         if timed:
             raise Error(
                 f"these VMs ask for a profile, and would silently run without it: "
-                f"{', '.join(sorted(timed))}. Detach and stop them first, or use --force"
+                f"{', '.join(sorted(timed))}. Detach and stop them first. --force overrides this,"
+                " and stock swtpm then destroys any state of their extensions"
             )
     with _one_at_a_time():
         return _apply(installation.removed(_ROOT, keep_hook=keep_hook))
-
-
-def writable_by_others() -> Path | None:
-    """Return a place through which a user other than root could change what the hook runs."""
-    for code in (paths.PACKAGE, Path(sys.prefix).resolve()):
-        for path in (code, *code.parents):
-            facts = path.stat()
-            if facts.st_uid != 0 or (facts.st_mode & 0o1002) == 0o0002:
-                return path
-    return None
 
 
 @contextlib.contextmanager
@@ -105,7 +98,10 @@ def _one_at_a_time() -> Iterator[None]:
 def _all_or_nothing() -> Iterator[tuple[Callable[[], bool], probe.Probe]]:
     """Yield a function that installs, and a test VM. Unless the block succeeds, undo it all."""
     with _one_at_a_time():
-        before, wanted = installation.present(_ROOT), installation.installed(_ROOT)
+        before, wanted = (
+            installation.present(_ROOT),
+            installation.installed(_ROOT, environment.choose_python()),
+        )
         test_vm = probe.Probe()
 
         def put_back() -> None:
@@ -115,10 +111,11 @@ def _all_or_nothing() -> Iterator[tuple[Callable[[], bool], probe.Probe]]:
             installation.apply(_ROOT, before)  # for the folders that the test VM was using
 
         try:
-            with undo.on_failure(put_back):
+            with lifetime.on_failure(put_back):
                 yield lambda: _apply(wanted), test_vm
         except (Error, OSError) as error:
-            restored = installation.present(_ROOT).files == before.files
+            now = installation.present(_ROOT)
+            restored = (now.files, now.copy) == (before.files, before.copy)
             outcome = "The host is as it was." if restored else "Run `swtpm-timing doctor`."
             raise Error(f"{error}\n{outcome}") from error
 
@@ -151,16 +148,16 @@ def _prove(test_vm: probe.Probe) -> None:
 def _prove_after_noticing(test_vm: probe.Probe, progress: Progress) -> None:
     began = time.time()
     try:
-        with noticing.looking_again():
+        with looking_again():
             _prove(test_vm)
     except probe.IgnoredError as ignored:
-        if denied := [one for one in denials.since(began) if str(layout.HOOK) in one]:
+        if denied := [one for one in probe.since(began) if str(layout.HOOK) in one]:
             raise Error("\n".join([str(ignored), *denied])) from None
         advice = (
             f"see that it may read {layout.HOOK}, and that {layout.WRAPPER.parent} comes before the"
             " stock swtpm on its PATH"
         )
-        if not (restart := noticing.restart_command()):
+        if not (restart := restart_command()):
             raise Error(f"{ignored}: {advice}") from None
         if _list_vms(libvirt.VIR_CONNECT_LIST_DOMAINS_ACTIVE):
             raise Error(
@@ -171,7 +168,7 @@ def _prove_after_noticing(test_vm: probe.Probe, progress: Progress) -> None:
         try:
             _prove(test_vm)
         except probe.IgnoredError as still:
-            lines = [f"{still} even after a restart: {advice}", *denials.since(began)]
+            lines = [f"{still} even after a restart: {advice}", *probe.since(began)]
             raise Error("\n".join(lines)) from None
 
 
@@ -196,3 +193,59 @@ def _list_vms(flags: int) -> dict[str, bool]:
             )
             for domain in daemon.listAllDomains(flags)
         }
+
+
+@contextlib.contextmanager
+def looking_again() -> Iterator[None]:
+    """Have libvirtd look for hooks now, and for swtpm when it starts a VM inside this block.
+
+    A reload, which disturbs no VM and no client, does the first. libvirtd searches its PATH for
+    swtpm again when the one that it knows has been updated, so that file's time is moved on by a
+    second, and then put back.
+    """
+    for pid in _daemons():
+        os.kill(pid, signal.SIGHUP)
+    time.sleep(_RELOAD_S)
+    swtpm = system.swtpm()
+    before = Path(swtpm).stat()
+
+    def set_time(later_ns: int = 0) -> None:
+        with contextlib.suppress(OSError):  # With a read-only /usr, only a restart helps.
+            os.utime(swtpm, ns=(before.st_atime_ns, before.st_mtime_ns + later_ns))
+
+    with lifetime.on_failure(set_time):
+        set_time(10**9)
+        yield
+        set_time()
+
+
+def restart_command() -> list[str] | None:
+    """Return the command that restarts libvirtd, if systemd manages it."""
+    if not Path("/run/systemd/system").is_dir():
+        return None
+    for unit in (f"{daemon}.service" for daemon in layout.DAEMONS):
+        if processes.run(["systemctl", "is-active", "--quiet", unit]).returncode == 0:
+            return ["systemctl", "restart", unit]
+    return None
+
+
+def _daemons() -> list[int]:
+    """Return the system's daemons: not a user's, nor those of a lab or a container."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):  # It has just ended.
+            if (
+                (process / "comm").read_text().strip() in layout.DAEMONS
+                and process.stat().st_uid == 0
+                and (process / "ns/pid").samefile("/proc/self/ns/pid")
+                and layout.under(process / "root", layout.HOOK).samefile(layout.HOOK)
+                and _handles_sighup(process)
+            ):
+                found.append(int(process.name))
+    return found
+
+
+def _handles_sighup(process: Path) -> bool:
+    """A child that the daemon has just forked has its name too, and SIGHUP would kill that."""
+    caught = (process / "status").read_text().partition("SigCgt:")[2].split()[0]
+    return bool(int(caught, 16) >> (signal.SIGHUP - 1) & 1)

@@ -9,15 +9,16 @@ import re
 import shlex
 import shutil
 import stat
+import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from swtpm_timing._support import formats, outfile, paths, stock
+from swtpm_timing._support import formats, outfile, paths, system
 from swtpm_timing.errors import Error, blamed
 from swtpm_timing.virt import layout, selinux
-from swtpm_timing.virt.host import apparmor, templates
+from swtpm_timing.virt.host import apparmor, environment
 
 _ROOT = Path("/")
 # Lists the folders and shared files that were not there before, for the removal.
@@ -42,6 +43,7 @@ class State:
 
     files: Mapping[Path, File]
     folders: frozenset[Path]
+    copy: environment.Files = field(default_factory=dict)  # in `layout.ENVIRONMENT`
 
 
 def present(root: Path) -> State:
@@ -50,11 +52,12 @@ def present(root: Path) -> State:
         for path in _FILES
         if (file := layout.under(root, path)).exists()
     }
-    return State(files, frozenset(one for one in _FOLDERS if layout.under(root, one).exists()))
+    folders = frozenset(one for one in _FOLDERS if layout.under(root, one).exists())
+    return State(files, folders, environment.read_copy(layout.under(root, layout.ENVIRONMENT)))
 
 
-def installed(root: Path, python: Path | None = None) -> State:
-    """Return the state of `root` with this release installed."""
+def installed(root: Path, python: Path) -> State:
+    """Return the state of `root` with this release installed, and its hook running `python`."""
     for program in _ENTRY_POINTS:
         if _is_foreign(root, program):
             raise Error(f"{program} exists and is not swtpm-timing's: move it away first")
@@ -62,20 +65,24 @@ def installed(root: Path, python: Path | None = None) -> State:
     files = {
         **bare.files,
         layout.LIBRARY: File(paths.PRELOAD_LIBRARY.read_bytes(), 0o755),
-        layout.SELINUX_MODULE: File(templates.render("selinux/swtpm_timing.cil.in", _as_regex)),
+        layout.SELINUX_MODULE: File(
+            environment.render("selinux/swtpm_timing.cil.in", _as_regex, python)
+        ),
         layout.WRAPPER: File(paths.WRAPPER.read_bytes(), 0o755),
-        layout.HOOK: File(templates.render("hook.in", shlex.quote, python), 0o755),
+        layout.HOOK: File(environment.render("hook.in", shlex.quote, python), 0o755),
     }
-    for path, block in apparmor.blocks(root).items():
+    for path, block in apparmor.blocks(root, python).items():
         theirs = files.get(path, File(b""))
         files[path] = File(theirs.content + block, theirs.mode)
-        files[apparmor.OUR_PROFILES] = File(apparmor.our_profiles())
+        files[apparmor.OUR_PROFILES] = File(apparmor.our_profiles(python))
     created = {folder for file in files for folder in file.parents} - bare.folders
     folders = bare.folders | created | (present(root).folders & {layout.RUN, layout.TRACES})
     created |= set(apparmor.SHARED_FILES) & (files.keys() - bare.files.keys())
     names = sorted(str(path.relative_to(_ROOT)) for path in created)
     files[_RECORD] = File(json.dumps({"format": _FORMAT, "created": names}).encode())
-    return State(files, folders)
+    return State(
+        files, folders, environment.files_to_copy() if python == environment.COPIED_PYTHON else {}
+    )
 
 
 def removed(root: Path, *, keep_hook: bool = False) -> State:
@@ -113,6 +120,7 @@ def apply(root: Path, wanted: State, load_rules: Callable[[], None] = lambda: No
         if path in wanted.files and path not in _ENTRY_POINTS:
             layout.make_folder(layout.under(root, path.parent))
             outfile.write(layout.under(root, path), *wanted.files[path])
+    environment.write_copy(layout.under(root, layout.ENVIRONMENT), wanted.copy)
     load_rules()
     for path in changed:
         if path in wanted.files and path in _ENTRY_POINTS:
@@ -122,17 +130,12 @@ def apply(root: Path, wanted: State, load_rules: Callable[[], None] = lambda: No
     for folder in sorted(_FOLDERS - wanted.folders, reverse=True):
         with contextlib.suppress(OSError):
             layout.under(root, folder).rmdir()
-    return bool(changed)
+    return bool(changed) or wanted.copy != now.copy
 
 
-def place(root: Path, python: Path | None = None) -> bool:
+def place(root: Path, python: Path = Path(sys.executable)) -> bool:
     """Install under `root`, or bring an installation up to date. Return whether it changed."""
     return apply(root, installed(root, python))
-
-
-def remove(root: Path, *, keep_hook: bool = False) -> bool:
-    """Undo `place`. Traces stay. Return whether anything was installed."""
-    return apply(root, removed(root, keep_hook=keep_hook))
 
 
 def _write_entry_point(root: Path, path: Path, file: File) -> None:
@@ -146,7 +149,7 @@ def _write_entry_point(root: Path, path: Path, file: File) -> None:
 
 def _is_foreign(root: Path, path: Path) -> bool:
     file = layout.under(root, path)
-    return path in _ENTRY_POINTS and file.exists() and not stock.is_ours(file)
+    return path in _ENTRY_POINTS and file.exists() and not system.is_ours(file)
 
 
 def _created(root: Path) -> set[Path]:

@@ -1,3 +1,0 @@
-from swtpm_timing.cli.groups import PackageGroup
-
-command = PackageGroup("trace", package=__name__, help="Read what a timed TPM recorded.")

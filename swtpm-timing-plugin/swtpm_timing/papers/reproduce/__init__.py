@@ -1,1 +1,0 @@
-"""Repeats published experiments, to set our figures beside theirs."""

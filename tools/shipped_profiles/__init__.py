@@ -1,0 +1,1 @@
+"""Makes the shipped profiles from `profiles/measurements`, whose README has the method."""
