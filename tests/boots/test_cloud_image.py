@@ -78,6 +78,19 @@ def test_a_raw_image_takes_a_key_as_a_credential(lab, tmp_path):
     assert_adds_up(timed_cell(lab, tmp_path, keys), tmp_path / "guest.trace.jsonl")
 
 
+@pytest.mark.parametrize(("missing", "user"), [(["sudo"], "swtpm-timing"), (["sudo", "doas"], "")])
+def test_an_image_without_sudo_lets_us_in(lab, tmp_path, missing, user):
+    qemu_img("convert", "-O", "raw", "cloud.qcow2", "cloud.raw")
+    for name in missing:
+        remove = ["debugfs", "-w", "-R", f"rm /usr/bin/{name}", f"cloud.raw?offset={64 << 20}"]
+        subprocess.run(remove, check=True)
+    keys = f"""image = "cloud.raw"
+        boot.which = "first"
+        command = 'test $(id -u) = 0 && test "$DOAS_USER$SUDO_USER" = "{user}"'
+    """
+    assert timed_cell(lab, tmp_path, keys).phases[-1].name == "main"
+
+
 def test_an_image_with_no_way_in_is_ready_by_its_console(lab, tmp_path):
     result = timed_cell(
         lab, tmp_path, IMAGE + 'login = "none"\nboot = { console = "login:", which = "later" }'

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from fixtures.cli import cli, swtpm_timing
-from swtpm_timing.guests import cache, images, machines, mirror
+from swtpm_timing.errors import Error
+from swtpm_timing.guests import cache, images, machines, mirror, steps
 from swtpm_timing.scenarios import definition, runner
 
 pytestmark = pytest.mark.vm
@@ -31,6 +32,18 @@ def test_qemu_has_neither_uid_0_nor_a_capability(lab):
     (qemu,) = [one for one in statuses if one.startswith("Name:\tqemu-system")]
     assert "0" not in re.search("Uid:(.*)", qemu)[1].split()
     assert re.findall(r"Cap(?:Prm|Eff):\t(\w+)", qemu) == ["0" * 16] * 2
+
+
+def test_qemu_img_can_read_roots_image_and_write_only_its_output(tmp_path):
+    image, copy, other = (tmp_path / name for name in ("image", "copy", "other"))
+    for path in (image, other):
+        path.touch(0o600)
+        path.write_bytes(path.name.encode().ljust(512))
+    convert = ("convert", "-f", "raw", "-O", "raw", image)
+    steps.qemu_img(*convert, copy, writes=copy)
+    assert (copy.read_bytes(), copy.owner()) == (image.read_bytes(), "root")
+    with pytest.raises(Error, match="Permission denied"):
+        steps.qemu_img(*convert, other)
 
 
 def test_nobody_gets_roots_charges_from_an_exported_guest(open_folder, monkeypatch):

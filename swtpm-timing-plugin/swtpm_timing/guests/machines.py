@@ -21,7 +21,7 @@ from xml.etree.ElementTree import Element
 from swtpm_timing._support import outfile, paths, processes, system
 from swtpm_timing._support.messages import Progress, quiet
 from swtpm_timing.errors import Error
-from swtpm_timing.guests import accelerator, cache, domain, images
+from swtpm_timing.guests import accelerator, cache, domain, images, steps
 from swtpm_timing.guests.domain import Link
 from swtpm_timing.guests.guest import TIMEOUT_S, Guest, virsh
 from swtpm_timing.launch import new_tpm
@@ -258,8 +258,8 @@ def unbooted(
 ) -> Element:
     """Make the disks of a VM that has yet to boot, in a `folder_for` it, and describe it."""
     size = (hardware.image.folder / "disk.raw").stat().st_size
-    overlay = ["qemu-img", "create", "-q", "-f", "qcow2", "-F", "raw", "-u", "-b"]
-    processes.output([*overlay, f"{domain.IMAGE}/disk.raw", files / domain.DISK, str(size)])
+    overlay = ["create", "-q", "-f", "qcow2", "-F", "raw", "-u", "-b", f"{domain.IMAGE}/disk.raw"]
+    steps.qemu_img(*overlay, files / domain.DISK, str(size), writes=files / domain.DISK)
     _fill_esp(hardware, files)
     if flash := domain.FLASH.get(hardware.image.firmware):
         own = hardware.image.folder / images.VARIABLES

@@ -13,8 +13,8 @@ from functools import cached_property
 from pathlib import Path
 
 from swtpm_timing._support import processes
-from swtpm_timing._support.messages import Progress, tail
-from swtpm_timing.errors import InputError
+from swtpm_timing._support.messages import Progress
+from swtpm_timing.errors import Error, InputError
 from swtpm_timing.guests import cache, images, steps
 
 _FORMATS = ("qcow2", "raw")
@@ -74,7 +74,7 @@ def inspect_disk(path: Path) -> Disk:
 
 def _describe(path: Path, known_format: str | None) -> dict[str, str]:
     flags = ["-f", known_format] if known_format else []
-    facts = json.loads(_qemu_img(path, "info", "--output=json", *flags, str(path)))
+    facts = json.loads(_read(path, "info", "--output=json", *flags, str(path)))
     if facts["format"] not in _FORMATS:
         raise InputError(
             f"{path} is in the format {facts['format']}: use `qemu-img convert -O qcow2`"
@@ -85,17 +85,18 @@ def _describe(path: Path, known_format: str | None) -> dict[str, str]:
 
 
 def _head(path: Path, its_format: str) -> bytes:
-    with tempfile.NamedTemporaryFile() as copy:
-        part = [f"bs={_HEAD_BYTES}", "count=1", f"if={path}", f"of={copy.name}"]
-        _qemu_img(path, "dd", "-f", its_format, *part)
-        return copy.read().ljust(_HEAD_BYTES, b"\0")
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "head")
+        part = [f"bs={_HEAD_BYTES}", "count=1", f"if={path}", f"of={copy}"]
+        _read(path, "dd", "-f", its_format, *part, into=copy)
+        return copy.read_bytes().ljust(_HEAD_BYTES, b"\0")
 
 
-def _qemu_img(path: Path, *arguments: str) -> str:
-    done = processes.run(["qemu-img", *arguments])
-    if done.returncode:
-        raise InputError(f"{path} cannot be read, or a VM is using it:\n{tail(done.stderr)}")
-    return done.stdout
+def _read(path: Path, *arguments: str, into: Path | None = None) -> str:
+    try:
+        return steps.qemu_img(*arguments, writes=into)
+    except Error as error:
+        raise InputError(f"{path} cannot be read, or a VM is using it. {error}") from None
 
 
 @dataclass(frozen=True)
@@ -177,9 +178,9 @@ def adopt(own: OwnImage, progress: Progress) -> images.Image:
     disk, key = own.disk, own.login.key
 
     def copy(folder: Path) -> None:
-        convert = ["qemu-img", "convert", "-f", disk.format, "-O", "raw"]
         progress(f"Copying {disk.path.name}")
-        processes.output([*steps.KILLED_WITH_PARENT, *convert, disk.path, folder / "disk.raw"])
+        raw = folder / "disk.raw"
+        steps.qemu_img("convert", "-f", disk.format, "-O", "raw", disk.path, raw, writes=raw)
 
     def make(folder: Path) -> None:
         flat = cache.entry("disk", [disk.digest], copy, progress)

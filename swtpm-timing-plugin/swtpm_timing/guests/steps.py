@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from swtpm_timing._support import processes
@@ -18,6 +18,11 @@ from swtpm_timing.errors import Error
 KILLED_WITH_PARENT = ("setpriv", "--pdeathsig=KILL")
 
 _REPORT_EVERY_S = 15
+_NOBODY = 65534
+_AS_READER = (
+    *(f"--reuid={_NOBODY}", f"--regid={_NOBODY}", "--clear-groups", "--no-new-privs"),
+    *(f"--{kind}-caps=-all,+dac_read_search" for kind in ("inh", "ambient")),
+)
 
 # A step has its own processes and mounts. When the first of those processes ends, the kernel ends
 # all others, even daemons that a package started, and drops the mounts.
@@ -31,6 +36,21 @@ for name in null zero full random urandom; do
 done
 exec "$@"
 """
+
+
+def qemu_img(*arguments: str | Path, writes: Path | None = None) -> str:
+    """Run it, and return its output.
+
+    It parses users' images, so root lends it only the right to read, and the one file to write.
+    """
+    is_root = os.geteuid() == 0
+    with ExitStack() as stack:
+        if writes and is_root:
+            writes.touch()
+            os.chown(writes, _NOBODY, -1)
+            stack.callback(os.chown, writes, 0, -1)
+        command = [*KILLED_WITH_PARENT, *_AS_READER * is_root, "qemu-img", *arguments]
+        return processes.output(command, title=f"qemu-img {arguments[0]}")
 
 
 def require_namespaces() -> None:
