@@ -12,7 +12,9 @@ import yaml
 
 from fixtures.cli import cli, swtpm_timing
 from fixtures.programs import CHIP, on
+from fixtures.virsh import run
 from swtpm_timing import traces
+from swtpm_timing._support import paths
 
 pytestmark = pytest.mark.usefixtures("in_own_folder")
 
@@ -42,6 +44,39 @@ found.append(reaches(f"/proc/self/fd/{os.open('/dev', os.O_PATH)}/tpmrm0"))
 ctypes.CDLL(None).prctl(4, 0)  # PR_SET_DUMPABLE
 found.append(reaches("/dev/tpmrm0"))
 os.remove("link"); os.remove("folder")
+print(sum(found), len(found))
+"""
+# The host has tpm2-abrmd and a TPM 1.2's tcsd, in namespaces that hold nothing else.
+HOSTS_DAEMONS = """
+    mount -t tmpfs tmpfs /run; mkdir /run/dbus
+    mount -t tmpfs tmpfs /usr/share; mkdir -p /usr/share/dbus-1/system.d
+    touch /usr/share/dbus-1/system.d/tpm2-abrmd.conf
+    mount -t tmpfs tmpfs /sys/class; mkdir -p /sys/class/tpm/tpm0/device
+    touch /sys/class/tpm/tpm0/device/caps
+"""
+DAEMONS = """
+import fcntl, os, socket, struct, subprocess, sys
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH14x", b"lo", 1))  # SIOCSIFFLAGS: up
+bus = socket.create_server("/run/dbus/system_bus_socket", family=socket.AF_UNIX)
+os.chmod(bus.getsockname(), 0o666)
+tcsd = socket.create_server(("127.0.0.1", 30003))
+subprocess.run(sys.argv[1:])
+"""
+ON_A_HOST_WITH_A_TPM = [
+    *("unshare", "--mount", "--net", "sh", "-ec", HOSTS_DAEMONS + HOSTS_DEVICES, "-"),
+    *("/usr/bin/python3", "-c", DAEMONS),
+]
+WAYS_TO_DAEMONS = """
+import ctypes, os, socket
+def reaches(address):
+    family = socket.AF_UNIX if isinstance(address, str) else socket.AF_INET
+    return socket.socket(family).connect_ex(address) == 0
+bus, tcsd = "/run/dbus/system_bus_socket", ("127.0.0.1", 30003)
+os.symlink(bus, "link")
+found = [reaches(one) for one in (bus, "link", os.path.relpath(bus), tcsd)]
+ctypes.CDLL(None).prctl(4, 0)  # PR_SET_DUMPABLE
+found += [reaches(bus), reaches(tcsd)]
+os.remove("link")
 print(sum(found), len(found))
 """
 ATTESTATION = """
@@ -90,14 +125,41 @@ def test_tpm0_has_one_opener():
 @pytest.mark.parametrize(
     "user", [[], ["setpriv", "--reuid=1234", "--regid=1234", "--clear-groups"]]
 )
-def test_nothing_reaches_the_hosts_device(user, open_folder):
+@pytest.mark.parametrize(
+    ("ways", "count"), [(WAYS, "10"), (WAYS_TO_DAEMONS, "6")], ids=["devices", "daemons"]
+)
+def test_nothing_reaches_the_hosts_tpm(user, ways, count, open_folder):
     def ways_through(*wrapper):
-        line = ["unshare", "--mount", "sh", "-ec", HOSTS_DEVICES, "-", *user, *wrapper]
-        ways = [*line, "/usr/bin/python3", "-c", WAYS]
-        return subprocess.check_output(ways, text=True, cwd=open_folder).split()
+        line = [*ON_A_HOST_WITH_A_TPM, *user, *wrapper, "/usr/bin/python3", "-c", ways]
+        return subprocess.check_output(line, text=True, cwd=open_folder).split()
 
-    assert ways_through() == ["10", "10"]
-    assert ways_through(*swtpm_timing("exec", "--tpm", "--profile", "instant", "--")) == ["0", "10"]
+    assert ways_through() == [count, count]
+    assert ways_through(*swtpm_timing("exec", "--tpm", "--profile", "instant", "--")) == [
+        "0",
+        count,
+    ]
+
+
+def without_seccomp(*program):
+    """A process can have only one listener, so the supervisor takes it away."""
+    inner = swtpm_timing("exec", "--tpm", "--profile", CHIP, "--trace", "trace", "--", *program)
+    return [paths.SUPERVISOR, "--", *inner]
+
+
+@pytest.mark.vm  # for root
+def test_without_seccomp_a_host_with_a_tpm_refuses_to_run_the_program():
+    line = [*ON_A_HOST_WITH_A_TPM, *without_seccomp("touch", "ran")]
+    assert "could reach this machine's own TPM" in run(*line).stderr
+    assert not Path("ran").exists()
+
+
+@pytest.mark.vm  # for root
+def test_without_seccomp_a_host_with_no_tpm_serves_tpm2_tss():
+    no_tpm = ["unshare", "--mount", "sh", "-ec", HOSTS_DEVICES.replace("/dev/tpm", "/dev/other")]
+    done = run(*no_tpm, "-", *without_seccomp("tpm2_pcrreset", "16"))
+    assert done.returncode == 0, done.stderr
+    assert "only programs that use tpm2-tss" in done.stderr
+    assert "TPM2_PCR_Reset" in [one.command for one in traces.read("trace")]
 
 
 @pytest.mark.parametrize("mode", ["account", "delay"])

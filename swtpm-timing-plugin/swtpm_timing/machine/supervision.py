@@ -23,7 +23,8 @@ _LOG = "sys/kernel/security/tpm0"
 DEVICES = ("/dev/tpm0", "/dev/tpmrm0")
 FILES = (*DEVICES, "/sys/class/tpm", "/sys/class/tpmrm", f"/{_PLATFORM}", f"/{_LOG}")
 
-_ABRMD = Path("/usr/share/dbus-1/system-services/com.intel.tss2.Tabrmd.service")
+# tpm2-abrmd can serve on the system bus only with a policy file in one of these.
+_BUS_POLICIES = ("/etc/dbus-1/system.d", "/usr/share/dbus-1/system.d")
 _SYSTEM_BUS = "/run/dbus/system_bus_socket"
 _TCSD_PORT = 30003
 _TCSD_SECONDS = 60
@@ -58,7 +59,7 @@ def _ways_to_host() -> list[str]:
     folders = {"/dev", *re.findall(r"^\S+ (\S+) devtmpfs ", mounts, re.MULTILINE)}
     devices = [one for name in folders for one in Path(name).glob("tpm*") if not one.is_symlink()]
     flags = [f"-c{one}" for one in devices if os.access(one, os.R_OK) or os.access(one, os.W_OK)]
-    if devices and _ABRMD.exists():
+    if devices and any(one for name in _BUS_POLICIES for one in Path(name).glob("*abrmd*")):
         flags.append(f"-s{_SYSTEM_BUS}")
     if devices and Path("/sys/class/tpm/tpm0/device/caps").exists():  # Only a TPM 1.2 has that.
         flags.append(f"-p{_TCSD_PORT}")
