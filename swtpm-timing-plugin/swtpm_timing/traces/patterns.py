@@ -64,6 +64,7 @@ class Patterns:
     def __init__(self) -> None:
         self.tally = Tally()
         self.found: dict[str, Pattern] = {}
+        self.phases: set[str] = set()
         self.is_managed = False  # whether any swap was one that only a resource manager makes
         self.repeated: dict[str, dict[object, Record]] = {}  # by pattern, the keys that came again
         self._keys: set[object] = set()
@@ -71,6 +72,7 @@ class Patterns:
 
     def add(self, records: Iterable[Record], tpm: str, phase: str) -> None:
         """Take the commands of one phase, on one of the run's TPMs."""
+        self.phases.add(phase)
         groups = self.tally.adding(self._noting_keys(with_swaps(records), tpm), tpm)
         processes: Counter[tuple[_Step, ...]] = Counter()
         for process in _processes(self._steps(groups)):

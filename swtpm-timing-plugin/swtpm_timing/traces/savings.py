@@ -100,7 +100,7 @@ def savings(patterns: Patterns, chip: PricedChip) -> list[Finding]:
         times = "once" if calls == 1 else f"{calls} times"
         seen = seen.format(commands=listing(commands), keys=_named(keys), calls=calls, times=times)
         saving = f"{duration(saving_ms)}, or {saving_ms / total_ms:.0%}, on {chip.profile.name}"
-        where = f", in {listing(phases)}" if phases else ""
+        where = f", in {listing(phases)}" if phases and len(patterns.phases) > 1 else ""
         text = f"{seen} {advice} That would save about {saving}{where}."
         found.append(
             Finding(kind, commands, text, round(saving_ms, 6), chip.profile.name, phases, advice)
