@@ -141,8 +141,9 @@ def test_a_run_that_is_refused_or_sends_nothing_fails_and_keeps_the_old_trace():
     assert Path("trace").read_bytes() == old
 
 
-def test_a_full_disk_does_not_change_the_status():
-    flags = ("--tpm", "--profile", CHIP, "--trace", "/dev/full", "--")
+@pytest.mark.parametrize("output", ["--trace", "--json"])
+def test_a_full_disk_does_not_change_the_status(output):
+    flags = ("--tpm", "--profile", CHIP, output, "/dev/full", "--")
     for script, status in (("tpm2_pcrreset 16", 0), ("tpm2_pcrreset 16; exit 7", 7)):
         done = cli("exec", *flags, "sh", "-c", script, status=status)
         assert "No space left" in done.stderr

@@ -107,3 +107,14 @@ def test_memory_does_not_grow_with_a_capture():
 def test_a_profile_is_not_made_of_a_profiles_own_times():
     on(CHIP, "tpm2_getrandom -o random 4")
     assert "a profile's own" in cli("profiles", "import", "trace", "-o", "x.toml", status=2).stderr
+
+
+@pytest.mark.vm  # for root
+def test_what_is_made_under_sudo_belongs_to_the_user(monkeypatch):
+    monkeypatch.setenv("SUDO_UID", "1234")
+    trace, _, _ = recorded("intel-ptt", SIGN, Path())
+    cli("profiles", "import", trace, "-o", "mine.toml")
+    on(CHIP, "tpm2_pcrreset 16", "--json", "summary", "--trace-dir", "new/traces")
+    cli("trace", "export", "trace", "-o", "table")
+    made = [trace, *map(Path, ("mine.toml", "summary", "trace", "table", "new"))]
+    assert {path.stat().st_uid for path in [*made, *Path("new").rglob("*")]} == {1234}

@@ -5,7 +5,7 @@ import io
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -17,7 +17,15 @@ def replacing(path: Path, *, private: bool = False) -> Iterator[TextIO]:
     """Yield a new text file, which takes the place of `path` once the block has succeeded.
 
     Only its owner can read a `private` one. No file becomes more open than the one it replaces.
+    Under sudo it belongs to the user who typed that, unless it is a setting in /etc.
     """
+    is_setting = path.resolve().is_relative_to("/etc")
+    with _replacing(path, private, None if is_setting else _sudo_user()) as file:
+        yield file
+
+
+@contextmanager
+def _replacing(path: Path, private: bool, owner: tuple[int, int] | None) -> Iterator[TextIO]:
     in_place = path.exists() and not path.is_file()  # /dev/stdout, or a pipe
     target = path.resolve()
     partial = path if in_place else target.with_name(f".{target.name}.{os.urandom(4).hex()}")
@@ -29,6 +37,9 @@ def replacing(path: Path, *, private: bool = False) -> Iterator[TextIO]:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
     try:
         with file:
+            if owner and not in_place:
+                with suppress(PermissionError):  # Some file systems have no owners.
+                    os.fchown(file.fileno(), *owner)
             yield file
         if not in_place:
             partial.replace(target)
@@ -39,7 +50,7 @@ def replacing(path: Path, *, private: bool = False) -> Iterator[TextIO]:
 
 def write(path: Path, content: bytes, mode: int) -> None:
     """Replace a file by renaming, so that whoever has it open or opens it sees a whole one."""
-    with replacing(path, private=True) as file:
+    with _replacing(path, private=True, owner=None) as file:
         file.buffer.write(content)
         os.fchmod(file.fileno(), mode)
 
@@ -68,14 +79,21 @@ def make_private(path: Path) -> None:
 
 def hand_over(path: Path) -> None:
     """Under sudo, give a result, or a folder of them, to the user who typed it."""
-    if os.geteuid() == 0 and "SUDO_UID" in os.environ and (path.is_dir() or path.is_file()):
+    if (owner := _sudo_user()) and (path.is_dir() or path.is_file()):
         for one in (path, *path.rglob("*")):
-            os.lchown(one, int(os.environ["SUDO_UID"]), int(os.environ.get("SUDO_GID", "-1")))
+            with suppress(PermissionError):  # Some file systems have no owners.
+                os.lchown(one, *owner)
 
 
-def make_folder(path: Path) -> None:
+def _sudo_user() -> tuple[int, int] | None:
+    if os.geteuid() or "SUDO_UID" not in os.environ:
+        return None
+    return int(os.environ["SUDO_UID"]), int(os.environ.get("SUDO_GID", "-1"))
+
+
+def make_folder(path: Path, mode: int = 0o777) -> None:
     """Make a folder for results. One that exists keeps its owner."""
     if not path.is_dir():
         make_folder(path.parent)
-        path.mkdir(exist_ok=True)
+        path.mkdir(mode, exist_ok=True)
         hand_over(path)

@@ -108,8 +108,11 @@ def exec_command(
         if runs[-1].status < 0:
             break
     # Whatever becomes of the summary, the status stays the program's.
+    if json_file:
+        with suppress(OSError):
+            _write_json(runs, json_file, as_list=len(chips) > 1)
     with suppress(OSError), redirect_stdout(sys.stderr):
-        _report(runs, json_file, as_list=len(chips) > 1)
+        _report(runs, as_list=len(chips) > 1)
     statuses = [one.status or int(bool(one.problem)) for one in reversed(runs)]
     lifetime.exit_as(next(filter(None, statuses), 0))
 
@@ -150,6 +153,8 @@ def _run_on(
             for version, count in Counter(shim.untimed_versions()).items():
                 warn(f"{count} swtpm ran at its own speed: the settings are not for TPM {version}")
             if files := shim.traces():
+                for file in files if trace_dir else ():
+                    outfile.hand_over(file)
                 ran.overview = _read(files, chip, marks, copy)
             else:
                 ran.problem = _NONE_SENT if for_machine else _NONE_TIMED
@@ -157,7 +162,7 @@ def _run_on(
 
 
 def _prepare(trace_folder: Path, trace: Path | None) -> None:
-    trace_folder.mkdir(0o700, parents=True, exist_ok=True)
+    outfile.make_folder(trace_folder, 0o700)
     if not os.access(trace_folder, os.W_OK | os.X_OK):
         raise InputError(f"cannot write traces into {trace_folder}")
     if any(trace_folder.glob("*.jsonl")):
@@ -191,14 +196,19 @@ def run_program(program: Sequence[str], environment: dict[str, str]) -> int:
         ) from None
 
 
+def save_trace(own: Path, copy: Path) -> None:
+    """A failure changes neither the program's status nor the summary."""
+    try:
+        traces.copy(own, copy)
+    except (OSError, Error) as error:
+        warn(f"the trace was not saved as {copy}: {error}")
+
+
 def _read(
     files: list[Path], chip: profiles.Profile, marks: list[phase_marks.Mark], copy: Path | None
 ) -> Overview | None:
     if copy:
-        try:
-            traces.copy(files[0], copy)
-        except (OSError, Error) as error:
-            warn(f"the trace was not saved as {copy}: {error}")
+        save_trace(files[0], copy)
         if files[1:]:
             warn(f"{copy} is of the first of {len(files)} TPMs; --trace-dir keeps them all")
     try:
@@ -208,7 +218,17 @@ def _read(
         return None
 
 
-def _report(runs: list[_Ran], json_file: Path | None, *, as_list: bool) -> None:
+def _write_json(runs: list[_Ran], path: Path, *, as_list: bool) -> None:
+    if not (documents := [one.overview.as_json() for one in runs if one.overview]):
+        return
+    try:
+        with outfile.replacing(path, private=True) as file:
+            print(json.dumps(documents if as_list else documents[0], indent=2), file=file)
+    except (OSError, Error) as error:
+        warn(f"the summary was not saved as {path}: {error}")
+
+
+def _report(runs: list[_Ran], *, as_list: bool) -> None:
     overviews = [one.overview for one in runs if one.overview]
     if overviews:
         click.echo()
@@ -221,7 +241,3 @@ def _report(runs: list[_Ran], json_file: Path | None, *, as_list: bool) -> None:
         cause = one.problem or (as_list and one.status and f"the program's status is {one.status}")
         if cause:
             click.echo(paragraph(f"swtpm-timing: {f'{one.chip.name}: ' * as_list}{cause}"))
-    if json_file and overviews:
-        documents = [one.as_json() for one in overviews]
-        with outfile.replacing(json_file, private=True) as file:
-            print(json.dumps(documents if as_list else documents[0], indent=2), file=file)

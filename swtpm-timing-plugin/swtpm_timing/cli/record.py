@@ -9,7 +9,7 @@ import click
 
 from swtpm_timing import traces
 from swtpm_timing._support import lifetime
-from swtpm_timing.cli.exec import run_program
+from swtpm_timing.cli.exec import run_program, save_trace
 from swtpm_timing.cli.summary_output import Overview
 from swtpm_timing.errors import Error, InputError
 from swtpm_timing.launch import phase_marks, preloading
@@ -75,8 +75,8 @@ def record_command(device: Path | None, trace: Path, program: tuple[str, ...]) -
             click.echo("swtpm-timing: the program sent the TPM no command", err=True)
             status = status or 1
         else:
-            traces.copy(own, trace)
             with suppress(OSError), redirect_stdout(sys.stderr):
+                save_trace(own, trace)
                 click.echo()
                 Overview([traces.read(own)], marks=marks).print()
     lifetime.exit_as(status)

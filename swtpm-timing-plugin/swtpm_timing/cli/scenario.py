@@ -6,7 +6,6 @@ from typing import Any
 import click
 
 from swtpm_timing._support import system
-from swtpm_timing._support.outfile import hand_over
 from swtpm_timing.cli import completion, output
 from swtpm_timing.cli.option_flags import option_flags, profile_flag
 from swtpm_timing.errors import InputError
@@ -172,7 +171,6 @@ def export_command(file: Path, scenarios: tuple[str, ...]) -> None:
     bases = [images.Layer("base", base=layer.base) for layer in layers]
     only = [images.build(layer, output.progress) for layer in layers + bases]
     click.echo("\n".join(archive.export(file, only)))
-    hand_over(file)
 
 
 @image_group.command("import")

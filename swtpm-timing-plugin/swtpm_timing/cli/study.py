@@ -15,7 +15,6 @@ import click
 
 from swtpm_timing._support import outfile
 from swtpm_timing._support.messages import paragraph, printable
-from swtpm_timing._support.outfile import make_private
 from swtpm_timing.cli import output
 from swtpm_timing.errors import Error, InputError
 from swtpm_timing.studies import checks, comparison, definition, execution, hosts, reports, store
@@ -163,7 +162,6 @@ def run_command(
         made = reports.build(results.results())
         with outfile.replacing(folder / "report.html", private=True) as html:
             html.write(page.render(made))
-        make_private(folder / "report.html")
     if as_json:
         output.print_json(made.as_json())
     else:

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from swtpm_timing import profiles, traces
-from swtpm_timing._support.outfile import replacing
+from swtpm_timing._support.outfile import make_folder, replacing
 from swtpm_timing.cli.option_flags import option_flags, profiles_flag, traces_argument
 from swtpm_timing.cli.output import json_option, print_json, print_table, say, warn
 from swtpm_timing.cli.summary_output import Overview, print_chips
@@ -168,7 +168,7 @@ def _targets(found: Sequence[traces.Trace], output: Path) -> list[tuple[traces.T
     if len({target for _, target in targets}) < len(targets):
         raise InputError(f"two of the traces have one name, so they cannot both go into {output}")
     if is_folder:
-        output.mkdir(parents=True, exist_ok=True)
+        make_folder(output)
     return targets
 
 

@@ -89,7 +89,6 @@ def write_junit(path: Path, name: str, checks: Sequence[Check]) -> None:
     with outfile.replacing(path) as file:
         file.write('<?xml version="1.0" encoding="utf-8"?>\n')
         file.write(ElementTree.tostring(root, "unicode") + "\n")
-    outfile.hand_over(path)
 
 
 def _clean(text: str) -> str:

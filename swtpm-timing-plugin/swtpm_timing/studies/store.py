@@ -149,7 +149,7 @@ def opened(
         if study:
             outfile.write(folder / "study.toml", study.read_bytes(), 0o600)
         outfile.make_folder(folder / "cells")
-        for name in (MANIFEST, "study.toml", _PROFILES):
+        for name in ("study.toml", _PROFILES):
             outfile.hand_over(folder / name)
         for replaced in folder.glob("cells/*.old"):  # of a run that was killed between two renames
             if replaced.with_suffix("").exists():
