@@ -78,7 +78,7 @@ def test_a_raw_image_takes_a_key_as_a_credential(lab, tmp_path):
     assert_adds_up(timed_cell(lab, tmp_path, keys), tmp_path / "guest.trace.jsonl")
 
 
-@pytest.mark.parametrize(("missing", "user"), [(["sudo"], "swtpm-timing"), (["sudo", "doas"], "")])
+@pytest.mark.parametrize(("missing", "user"), [(["sudo"], "swtpm_timing"), (["sudo", "doas"], "")])
 def test_an_image_without_sudo_lets_us_in(lab, tmp_path, missing, user):
     qemu_img("convert", "-O", "raw", "cloud.qcow2", "cloud.raw")
     for name in missing:

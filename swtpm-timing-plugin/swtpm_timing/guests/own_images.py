@@ -27,7 +27,7 @@ _GPT_ENTRIES = slice(1024, 1024 + 128 * 128)
 
 LOGIN_METHODS = ("cloud-init", "credentials", "ssh", "none")
 
-_NEW_USER = "swtpm-timing"
+_NEW_USER = "swtpm_timing"  # cloud-init writes no rule of doas for a name with a hyphen
 
 
 @dataclass(frozen=True)
