@@ -212,6 +212,13 @@ def test_several_chips_give_one_table_with_phases_and_json():
     assert max(map(len, shown.splitlines())) <= 80
 
 
+def test_a_chip_on_which_the_program_failed_is_marked_in_the_table():
+    flags = ("--profile", CHIP, "--profile", "intel-ptt", "--mode", "account")
+    program = ("tpm2_testparms", "ecc384")
+    shown = cli("exec", "--tpm", *flags, "--", *program, status=None).stderr
+    assert re.findall(r"(\S+) \(failed\)", shown) == [CHIP]
+
+
 def test_the_fixture_runs_a_command_in_the_same_way(timed_tpm, go_program):
     timed_tpm.run(str(go_program))
     assert len(timed_tpm.records("TPM2_GetRandom")) == 3

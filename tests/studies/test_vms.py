@@ -56,7 +56,7 @@ def test_the_manual_leads_from_a_script_to_a_report_and_a_failed_gate(tmp_path, 
             subprocess.run(line, shell=True, check=True)
 
     first, *_, compared = said
-    assert "storage key (no. 1) again, 2 times in all" in " ".join(first.stdout.split())
+    assert "storage key (no. 1) again, twice in all" in " ".join(first.stdout.split())
     assert "<svg" in Path("study.results/report.html").read_text()
     assert "TPM2_CreatePrimary: 3 -> 4 calls" in compared.stderr
     primaries = {

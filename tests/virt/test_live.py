@@ -47,7 +47,9 @@ def test_attach_live_changes_the_next_command_and_top_shows_it(lab, define):
             watching.terminate()
     assert (seen["command"], seen["stall_ms"]) == ("TPM2_SelfTest", 20)
     assert_fields("top", {name: seen[name] for name in seen.keys() - {"late", "changed"}})
-    assert "fault: stall" in cli("top", "-c", lab.uri, "--once").stdout
+    shown = cli("top", "-c", lab.uri, "--once").stdout
+    assert "fault: stall" in shown
+    assert max(map(len, shown.splitlines())) <= 80
 
     after = status_of(lab, vm)
     assert_fields("status", [after])

@@ -6,7 +6,7 @@ from swtpm_timing import profiles
 from swtpm_timing._support import system
 from swtpm_timing.cli import output
 from swtpm_timing.cli.option_flags import profile_flag
-from swtpm_timing.cli.scenario import notes as scenario_notes
+from swtpm_timing.cli.scenario import answer, notes
 from swtpm_timing.cli.summary_output import Overview
 from swtpm_timing.measuring.workloads import Test, Workbench, prepared
 from swtpm_timing.options import Options
@@ -77,14 +77,15 @@ def _print(stock: Result, timed: Result) -> None:
             for row in timed.tpm.commands
         ],
     )
-    notes = [
-        *scenario_notes(timed),
+    sentences = [
+        answer(timed),
+        *notes(timed),
         f"Stock is swtpm under the profile `{_STOCK}`, which traces each command and delays none.",
         "Under TCG swtpm waits a little less than it charges: the virtual bus adds the rest.",
         "The commands are those of create-key, seal and unseal.",
         "A charge was measured on that chip, derived from its other times, or only assumed.",
     ]
-    output.print_paragraph(" ".join(notes))
+    output.print_paragraph(" ".join(sentences))
 
 
 def _show_report() -> None:

@@ -49,6 +49,11 @@ class _Ran:
     problem: str | None
     overview: Overview | None
 
+    @property
+    def title(self) -> str:
+        """A run that ended early must not look like a fast chip's."""
+        return self.chip.name + " (failed)" * bool(self.status or self.problem)
+
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
 @click.option(
@@ -233,7 +238,7 @@ def _report(runs: list[_Ran], *, as_list: bool) -> None:
     if overviews:
         click.echo()
         if as_list:
-            print_chips([(one.chip.name, one.overview.summary) for one in runs if one.overview])
+            print_chips([(one.title, one.overview.summary) for one in runs if one.overview])
             print_phases(overviews)
         else:
             overviews[0].print()

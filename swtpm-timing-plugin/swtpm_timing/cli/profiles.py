@@ -228,7 +228,7 @@ def check_command(names: tuple[str, ...]) -> None:
     for name in names or profiles.names():
         profile = profiles.load(name)
         compiler.pricer(profile, Options())
-        click.echo(f"{name}: ok, {profiles.digest(profile)}")
+        say(f"{name}: ok, {profiles.digest(profile)}")
 
 
 @profiles_group.command("compare")

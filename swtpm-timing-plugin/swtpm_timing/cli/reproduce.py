@@ -89,7 +89,7 @@ def commands_command(mode: str, repeats: int, as_json: bool) -> None:
         method = "as charged" if mode == "account" else f"at swtpm's socket, median of {repeats}"
         say(
             f"\nMilliseconds; ours {method}. The full profiles are corrected to the real times,"
-            "\nso their agreement is calibration: it shows that the plugin delivers them."
+            " so their agreement is calibration: it shows that the plugin delivers them."
         )
     if missed := [f"{cell.command} on {cell.chip}" for cell in cells if not cell.holds]:
         raise Error(
@@ -123,7 +123,7 @@ def energy_command(as_json: bool) -> None:
     print_table(headers, map(astuple, ratios), decimals=2)
     say(
         "\nOurs are mean charges, from profiles fitted to this table: agreement is calibration."
-        "\nA dash is unreadable in the paper's scan, or not modelled: see docs/accuracy.md."
+        " A dash is unreadable in the paper's scan, or not modelled: see docs/accuracy.md."
     )
 
 
@@ -131,7 +131,7 @@ def energy_command(as_json: bool) -> None:
 @click.argument("names", nargs=-1, type=click.Choice(list(APPLICATIONS)))
 @json_option
 def applications_command(names: tuple[str, ...], as_json: bool) -> None:
-    """Table 3 of Aaraj et al.: four applications in VMs, with RSA and with ECC. Needs root."""
+    """Table 3 of Aaraj et al.: four applications in VMs, with RSA and with ECC."""
     chosen = [name for name in APPLICATIONS if name in names or not names]
     system.require(system.UEFI)
     with temporary_lab() as lab:
@@ -213,13 +213,13 @@ def ftpm_command(seed: int, as_json: bool) -> None:
     print_table(_RATIOS, map(astuple, ratios), decimals=2)
     say(
         "\nThe paper's other five ratios lie between its two. Its firmware TPMs ran on ARM cores;"
-        "\nours are Intel's and AMD's. A ratio under 1 means that the discrete chip is faster."
+        " ours are Intel's and AMD's. A ratio under 1 means that the discrete chip is faster."
         f"\n\nCandidates tried for each prime of {ftpm_tables.KEYS:,} RSA-2048 keys:\n"
     )
     print_table(_CANDIDATES, map(astuple, candidates))
     say(
         "\nThe model takes its median and its limit from the paper, so those agree by calibration."
-        '\nThe paper\'s mean, "about 200", cannot be that of a geometric count with its medians.'
+        ' The paper\'s mean, "about 200", cannot be that of a geometric count with its medians.'
     )
 
 
@@ -232,7 +232,7 @@ def chips_command(names: Sequence[str], as_json: bool) -> None:
     chosen = validation.tpmscan_chips(library, names)
     found = {}
     for key, (title, check) in _CHECKS.items():
-        progress(f"Predicting the runs of {len(chosen)} profiles: {title}")
+        progress(f"Predicting each profile's runs: {title}")
         found[key] = [each for chip in chosen for each in check(library, chip)]
 
     def errors_of(among: set[str]) -> dict[str, Errors | None]:
@@ -261,9 +261,9 @@ def chips_command(names: Sequence[str], as_json: bool) -> None:
         _print_errors("profile", [title for title, _ in _CHECKS.values()], by_profile | totals)
         say(
             "\nErrors in percent of a test's mean time on one machine. `fitted` is calibration:"
-            "\nit shows only how machines differ. The others are validation, on times kept out of"
-            "\nthe fit: one run, all runs on one model of computer, or one command. The last again,"
-            "\nby command and by the basis that the charge then had:\n"
+            " it shows only how machines differ. The others are validation, on times kept out of"
+            " the fit: one run, all runs on one model of computer, or one command. The last again,"
+            " by command and by the basis that the charge then had:\n"
         )
         _print_errors("command left out", _UNMEASURED, by_command | {"all": by_basis(None)})
     # The target is for the library as a whole; one firmware's two machines may differ by more.
@@ -332,7 +332,7 @@ def field_command(as_json: bool) -> None:
     )
     say(
         "\n`charged` and `range` are validation: the row's report was left out. `shipped` is"
-        " calibration.\nA chip-only time lacks the driver that our profiles include.\n"
+        " calibration. A chip-only time lacks the driver that our profiles include.\n"
     )
     targets = [
         None,

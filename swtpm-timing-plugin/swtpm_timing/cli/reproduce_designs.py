@@ -19,14 +19,15 @@ _WALLET_TABLES = {
 }
 
 _WALLET_NOTES = """
-Seconds. Ours are charges under each chip's full profile; table IX adds this host's checks.
-Where the paper disagrees with itself:
-- Its increments take less than the parts that it states (above). The profiles follow the parts,
-  but for the signature, which they take from Gunupudi and Tate.
-- It gives the Infineon 0.8 s a signature, more than its whole read in table V. Gunupudi and Tate
-  measured 0.33 s.
-- Its log tables are totals and its tree tables one operation, yet figure 2 sets them side by side.
-  For one operation, the two schemes differ by a small factor: see the sample.
+Seconds. Ours are charges under each chip's full profile; table IX adds this
+host's checks. Where the paper disagrees with itself:
+- Its increments take less than the parts that it states (above). The profiles
+  follow the parts, but for the signature, which is Gunupudi and Tate's.
+- It gives the Infineon 0.8 s a signature, more than its whole read in table V.
+  Gunupudi and Tate measured 0.33 s.
+- Its log tables are totals and its tree tables one operation, yet figure 2 sets
+  them side by side. For one operation, the two schemes differ by a small
+  factor: see the sample.
 - By its own formula a longer log costs only the host's checks, yet table IX has 3 s an entry."""
 
 
@@ -67,9 +68,9 @@ def oracle_command(parties: int, mode: str, tpm2_profile: str, as_json: bool) ->
         say(
             f"\nMilliseconds, under {gunupudi_tate_tables.PROFILE}: both sides use one model, so"
             " agreement shows"
-            "\nthat the commands do the paper's work. The paper's application has two parties."
-            "\nIts query is an estimate from bulk hashing, repeated here under infineon-1.2, which"
-            "\nis corrected to that rate. The TPM 2.0's times are charges, many of them assumed."
+            " that the commands do the paper's work. The paper's application has two parties."
+            " Its query is an estimate from bulk hashing, repeated here under infineon-1.2, which"
+            " is corrected to that rate. The TPM 2.0's times are charges, many of them assumed."
         )
     far = [
         r.command
@@ -177,8 +178,8 @@ def post_quantum_command(as_json: bool) -> None:
     print_table(["the paper's claim", "paper", "here", "holds"], verdicts)
     say(
         f"\n{post_quantum_tables.RULE}"
-        "\nWe count the stack and heap of one operation, without its keys and signature. The paper"
-        "\nmeasured a whole emulator, and timed whole commands. The curves are OpenSSL's."
+        " We count the stack and heap of one operation, without its keys and signature. The paper"
+        " measured a whole emulator, and timed whole commands. The curves are OpenSSL's."
         "\n\nIn a TPM, under each variant's profile:\n"
     )
     headers = ["\nvariant", "\noperation", "mean\nms", "p99\nms", "QVault:\nmean ms"]

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from swtpm_timing._support import system
+from swtpm_timing._support.messages import duration, paragraph
 from swtpm_timing.cli import completion, output
 from swtpm_timing.cli.option_flags import option_flags, profile_flag
 from swtpm_timing.errors import InputError
@@ -45,11 +46,10 @@ def list_(as_json: bool) -> None:
             ]
         )
         return
-    rows = []
     for one in scenarios:
-        defaults = "\n".join(f"{name}={value}" for name, value in one.values({}).items())
-        rows.append((one.name, ", ".join(one.tpm_versions), defaults or None, one.summary))
-    output.print_table(("scenario", "TPM", "parameters", "summary"), rows)
+        defaults = [f"{name}={value}" for name, value in one.values({}).items()]
+        click.echo(" ".join([one.name, f"(TPM {', '.join(one.tpm_versions)})", *defaults]))
+        click.echo(paragraph(one.summary, "    "))
 
 
 @scenario_group.command()
@@ -86,7 +86,7 @@ def run(
     keep: Path | None,
     as_json: bool,
 ) -> None:
-    """Run the scenario NAME, or the one in the folder NAME, in a temporary lab. Needs root."""
+    """Run the scenario NAME, or the one in the folder NAME, in a temporary lab."""
     parameters = {}
     for setting in settings:
         key, equals, value = setting.partition("=")
@@ -104,9 +104,8 @@ def run(
 
 
 def _print(result: Result) -> None:
-    click.echo(
-        f"{result.scenario} on TPM {result.tpm_version}, {result.profile or 'stock swtpm'}\n"
-    )
+    title = f"{result.scenario} on TPM {result.tpm_version}, {result.profile or 'stock swtpm'}."
+    click.echo(paragraph(f"{title} {answer(result)}") + "\n")
     output.print_table(
         ("phase", "kind", "commands", "charged ms", "in TPM ms", "other ms", "elapsed ms"),
         [
@@ -128,7 +127,7 @@ def _print(result: Result) -> None:
     if result.tpm and result.tpm.commands:
         click.echo()
         output.print_table(
-            ("in the trusted phases", "count", "mean ms", "charged ms", "basis"),
+            ("in the trusted phases", "count", "ms each", "charged ms", "basis"),
             [
                 (row.command, row.count, row.mean_ms, row.charged_ms, row.basis)
                 for row in result.tpm.commands
@@ -184,6 +183,16 @@ def import_command(file: Path) -> None:
     click.echo("\n".join(archive.import_(file)))
 
 
+def answer(result: Result) -> str:
+    if not (result.tpm and result.tpm.expected_ms):
+        return ""
+    real = ranges.shown(result.tpm.charged_low_ms, result.tpm.charged_high_ms)
+    return (
+        f"The trusted phases take {duration(result.tpm.expected_ms)} in the TPM on average."
+        f" The real chip's mean is likely {real} ms."
+    )
+
+
 def notes(result: Result) -> list[str]:
     """Return the lines that are printed under a result."""
     lines = [
@@ -191,9 +200,6 @@ def notes(result: Result) -> list[str]:
         for phase in result.phases
         if phase.refusal is not None
     ]
-    if result.tpm and result.tpm.charged_ms:
-        real = ranges.shown(result.tpm.charged_low_ms, result.tpm.charged_high_ms)
-        lines.append(f"The real chip's mean for the trusted phases is likely {real} ms.")
     if result.profile is None:
         lines.append(
             "Stock swtpm leaves no trace. The profile `instant` traces it at its own speed."

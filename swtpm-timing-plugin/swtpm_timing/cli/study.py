@@ -134,7 +134,7 @@ def run_command(
     junit: Path | None,
     as_json: bool,
 ) -> None:
-    """Run the study in FILE, or what is left of it, and report. VMs need root.
+    """Run the study in FILE, or what is left of it, and report.
 
     Ends with status 1 if a cell fails or a budget is broken.
     """

@@ -12,6 +12,7 @@ import click
 import libvirt
 import msgspec
 
+from swtpm_timing._support.messages import printable
 from swtpm_timing.cli import completion
 from swtpm_timing.cli.option_flags import extension_flag, fault_flag, option_flags, profile_flag
 from swtpm_timing.cli.output import json_option, print_json, print_table, say, warn
@@ -113,7 +114,7 @@ def detach_command(uri: str | None, vm: str, force: bool) -> None:
             say(f"{domain.name()} has no profile to detach.")
 
 
-_HEADERS = ("VM", "state", "next start", "live profile", "commands", "charged ms", "late", "trace")
+_HEADERS = ("VM", "state", "next start", "live profile", "commands", "charged ms", "late")
 
 
 @click.command("status")
@@ -133,6 +134,8 @@ def status_command(uri: str | None, vm: str | None, as_json: bool) -> None:
         print_json([_as_json(one) for one in found])
     else:
         print_table(_HEADERS, map(_as_row, found))
+        for one in (one for one in found if one.trace):
+            click.echo(f"\nThe trace of {printable(one.name)}:\n{one.trace}")
     if problems := [f"{one.name}: {one.problem}" for one in found if one.problem]:
         raise Error("\n".join(problems))
 
@@ -161,17 +164,18 @@ def _as_row(one: status.Status) -> list[object]:
         )
         running += " (changes at its next command)" if one.pending else ""
     totals = [live.commands, live.charged_ms, live.late] if live else [None] * 3
-    return [one.name, "running" if one.running else "shut off", asked, running, *totals, one.trace]
+    return [one.name, "running" if one.running else "shut off", asked, running, *totals]
 
 
 def _words(settings: Settings) -> str:
     attributes = metadata.element(settings).attrib
     words = [attributes.pop("profile"), *map("=".join, attributes.items())]
+    words = [word for word in words if word != "persona=yes"]  # the default
     return " ".join([*words, *(f"fault={fault}" for fault in settings.faults)])
 
 
 _PERIOD_S = 0.1
-_LINE = "{:12}  {:16}  {:44}  {:>6}  {:>10}  {:>12}  {}"
+_LINE = "{:12}  {:36}  {:>6}  {:>10}  {}"
 
 
 @click.command("top")
@@ -186,11 +190,13 @@ def top_command(uri: str | None, vm: str | None, once: bool, as_json: bool) -> N
         if chosen and not status.of(chosen[0]).live:
             raise Error(f"{vm} is not running with a profile; `swtpm-timing status` says more")
         if not as_json:
-            say(_LINE.format("time", "VM", "command", "rc", "charged ms", "delivered ms", ""))
-        watcher = Watcher()
+            click.echo(_LINE.format("time", "command", "rc", "charged ms", "basis"))
+        watcher, heading = Watcher(), vm
         while True:
             domains = chosen or connection.listAllDomains(libvirt.VIR_CONNECT_LIST_DOMAINS_ACTIVE)
             for seen in watcher.look(domains):
+                if not as_json and heading != (heading := seen.vm):
+                    click.echo(f"{printable(seen.vm)}:")
                 click.echo(_seen_as_json(seen) if as_json else _as_line(seen))
             if once:
                 return
@@ -205,18 +211,16 @@ def _seen_as_json(seen: SeenCommand) -> str:
 def _as_line(seen: SeenCommand) -> str:
     record = seen.record
     notes = [
-        record.basis,
         record.fault and f"fault: {record.fault}",
-        record.late and "late",
+        record.late and f"late: delivered after {record.delivered_ms:.1f} ms",
         record.interrupted and f"interrupted: {record.interrupted}",
         seen.missed and f"after {seen.missed} not shown",
     ]
-    return _LINE.format(
+    line = _LINE.format(
         datetime.fromtimestamp(record.time).time().isoformat("milliseconds"),
-        seen.vm,
         f"{record.command} {record.variant}",
         f"{record.rc:#x}",
         f"{record.charged_ms:.1f}",
-        f"{record.delivered_ms:.1f}",
-        ", ".join(str(note) for note in notes if note),
+        record.basis,
     )
+    return "\n".join([line, *(f"{'':16}{note}" for note in notes if note)])

@@ -97,7 +97,7 @@ def savings(patterns: Patterns, chip: PricedChip) -> list[Finding]:
             {one.command for one, _ in works if kind == "swapping" or one.command in pattern.calls}
         )
         calls, phases = pattern.calls.total(), [phase for phase in pattern.phases if phase]
-        times = "once" if calls == 1 else f"{calls} times"
+        times = {1: "once", 2: "twice"}.get(calls, f"{calls} times")
         seen = seen.format(commands=listing(commands), keys=_named(keys), calls=calls, times=times)
         saving = f"{duration(saving_ms)}, or {saving_ms / total_ms:.0%}, on {chip.profile.name}"
         where = f", in {listing(phases)}" if phases and len(patterns.phases) > 1 else ""
