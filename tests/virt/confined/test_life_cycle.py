@@ -155,14 +155,14 @@ def test_a_timed_vm_is_traced_changed_saved_and_restored(host):
     assert host.swtpm("myvm") == (True, host.stock_label)
     host.wait_for("virsh dumpxml myvm | grep -q 'figures:running'")
     stall = "TPM2_SelfTest,stall_ms=600000"
-    host.run(f"swtpm-timing attach myvm --live --profile nuvoton-npct75x --fault {stall}")
+    host.run(f"swtpm-timing attach myvm --live --profile infineon-slb9670-7.85 --fault {stall}")
     host.run("virsh resume myvm")
     # The firmware's second command now stalls, and only the save watcher can end that.
     host.wait_for("grep -q TPM2_Startup /var/log/swtpm-timing/*.jsonl")
     host.run("virsh suspend myvm; virsh managedsave myvm && virsh start --paused myvm")
     assert '"interrupted":"save"' in host.run("cat /var/log/swtpm-timing/*.previous.jsonl")
     host.run("systemctl restart libvirtd")
-    assert host.status("myvm")["counters"]["profile"] == "nuvoton-npct75x"
+    assert host.status("myvm")["counters"]["profile"] == "infineon-slb9670-7.85"
     host.run("virsh destroy myvm")
 
 
@@ -178,7 +178,7 @@ def test_extensions(host):
     assert "ecc_keygen_p256" in host.run("virsh suspend myvm; cat /var/log/swtpm-timing/*")
     label = {"apparmor": "swtpm-timing-extensions (enforce)", "selinux": ":svirt_t:"}[host.module]
     assert label in host.run(f"cat /proc/{runner}/attr/current")
-    host.run("virsh destroy myvm")
+    host.run("virsh destroy myvm; swtpm-timing detach myvm --force")
     host.run("swtpm-timing attach myvm --profile infineon-slb9670")
 
 
