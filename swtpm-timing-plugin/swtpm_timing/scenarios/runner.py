@@ -280,7 +280,6 @@ def _refusals(run: Phases) -> list[str]:
 def _keep_logs(stem: Path, trace: Path | None, console: Path | None) -> None:
     if trace:
         traces.copy(trace, Path(f"{stem}.trace.jsonl"))
-        outfile.make_private(Path(f"{stem}.trace.jsonl"))
     if console:
         outfile.write(Path(f"{stem}.console.log"), console.read_bytes(), 0o600)
-        outfile.make_private(Path(f"{stem}.console.log"))
+        outfile.hand_over(Path(f"{stem}.console.log"))

@@ -113,7 +113,6 @@ class Lab:
 
     def down(self) -> None:
         """End the lab's VMs and daemons. Once signalled, the lab does so even if we are stopped."""
-
         _require_root()
 
         def stopped() -> bool:
