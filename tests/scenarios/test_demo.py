@@ -73,6 +73,7 @@ def test_the_demo_sets_the_chip_beside_stock():
     assert demo.process.returncode == 0
     assert "changed-program was refused" in table
     assert "`instant`" in table
+    assert "TPM2_Startup" not in table  # The service did not send it.
     promised, saved = (
         float(re.search(rf"{one}\s+([\d.]+)\s+s", table)[1])
         for one in (r"save\s+about", "That saved")

@@ -1,18 +1,22 @@
 """`demo`: sealed storage on a stock TPM and a timed one, and then a report."""
 
+from contextlib import closing
+
 import click
 
-from swtpm_timing import profiles
-from swtpm_timing._support import system
+from swtpm_timing import profiles, traces
+from swtpm_timing._support import lifetime, system
 from swtpm_timing.cli import output
 from swtpm_timing.cli.option_flags import profile_flag
 from swtpm_timing.cli.scenario import answer, notes
 from swtpm_timing.cli.summary_output import Overview
+from swtpm_timing.launch.settings import Settings
+from swtpm_timing.machine import Machine
 from swtpm_timing.measuring.workloads import Test, Workbench, prepared
 from swtpm_timing.options import Options
 from swtpm_timing.scenarios import definition, runner
 from swtpm_timing.scenarios.results import Result
-from swtpm_timing.tpm import swtpm
+from swtpm_timing.tpm.connection import SocketConnection
 from swtpm_timing.tpm.tpm2 import Tpm2
 from swtpm_timing.virt.lab import temporary_lab
 
@@ -79,6 +83,7 @@ def _print(stock: Result, timed: Result) -> None:
     )
     sentences = [
         answer(timed),
+        "One run may be far from that, since the search for an RSA key's primes is random.",
         *notes(timed),
         f"Stock is swtpm under the profile `{_STOCK}`, which traces each command and delays none.",
         "Under TCG swtpm waits a little less than it charges: the virtual bus adds the rest.",
@@ -102,13 +107,15 @@ def _show_report() -> None:
 
 
 def _report(key: str) -> float:
-    chip = profiles.find(_CHIP)
-    with swtpm.started("2.0", chip, Options(mode="account", variance="mean")) as running:
+    chip, settings = profiles.find(_CHIP), Settings(options=Options(mode="account"))
+    with lifetime.scratch_folder() as folder:
         with (
-            Workbench.on(Tpm2(running.connection)) as bench,
+            Machine(folder, chip, settings, trace := folder / "trace.jsonl") as machine,
+            closing(SocketConnection(machine.swtpm.data_socket)) as connection,
+            Workbench.on(Tpm2(connection)) as bench,
             prepared(bench, Test.named(f"Sign {key};bytes=32")) as sign,
         ):
             for _ in range(_REQUESTS):
                 sign()
-        (overview := Overview([running.trace], chip)).print()
-    return overview.summary.charged_ms
+        (overview := Overview([traces.read(trace)], chip)).print()
+    return overview.summary.expected_ms
