@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fixtures.cli import study
-from fixtures.studies import CHIP, OTHER_CHIP
+from fixtures.studies import CHIP, OTHER_CHIP, write_script_study
 from swtpm_timing import profiles, traces
 from swtpm_timing.options import Options
 from swtpm_timing.studies import reports, store
@@ -123,6 +123,13 @@ def test_a_slowed_chip_passes_the_limit_of_a_short_command(results_of):
 )
 def test_commands_that_vary_between_runs_are_named(results_of, more, words):
     assert words in findings_of(results_of(more))["varies", "TPM2_GetRandom"]
+
+
+def test_what_differs_only_between_personas_does_not_vary(tmp_path):
+    chips = ("infineon-slb9670", "intel-ptt")
+    path = write_script_study(tmp_path / "study.toml", "tpm2_getcap algorithms", chips=chips)
+    study("run", path)
+    assert [kind for kind, *_ in findings_of(tmp_path / "study.results") if kind == "varies"] == []
 
 
 class Page(HTMLParser):

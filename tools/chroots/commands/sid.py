@@ -33,7 +33,7 @@ _VERSIONS = (
 )
 
 
-@click.command(context_settings={"ignore_unknown_options": True})
+@click.command("sid", context_settings={"ignore_unknown_options": True})
 @click.argument("pytest_arguments", nargs=-1, metavar="[PYTEST_ARGUMENT]...")
 @click.option("--only", type=click.Choice(["charges", "tests"]), help="Run one of the two halves.")
 @keep_option

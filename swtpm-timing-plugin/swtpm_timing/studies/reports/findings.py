@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 
 from msgspec.structs import replace
 
@@ -66,7 +67,19 @@ def lacking(tally: Tally, chip: PricedChip) -> Iterator[Finding]:
 
 
 def variation(runs: Sequence[Finished], tallies: Sequence[Tally]) -> Iterator[Finding]:
-    """Say so if the runs of one workload did not all send the same commands."""
+    """Say so if runs that should be alike did not all send the same commands.
+
+    Software adapts to a persona, so a run under one is held only against its own repeats.
+    """
+    alike: dict[str | None, list[tuple[Finished, Tally]]] = {}
+    for run, tally in zip(runs, tallies, strict=True):
+        chip = run.cell.profile if run.cell.options.persona else None
+        alike.setdefault(chip, []).append((run, tally))
+    found = (_variation(*zip(*group, strict=True)) for group in alike.values())
+    return islice(chain.from_iterable(found), 1)
+
+
+def _variation(runs: Sequence[Finished], tallies: Sequence[Tally]) -> Iterator[Finding]:
     sums = [_sums(tally) for tally in tallies]
     commands = sorted({command for one in sums for command in one})
     varying = [name for name in commands if any(one[name] != sums[0][name] for one in sums)]
@@ -82,7 +95,7 @@ def variation(runs: Sequence[Finished], tallies: Sequence[Tally]) -> Iterator[Fi
         else:
             ways.append(f"{command} differed in its sizes, work or outcome")
     text = (
-        f"The commands vary between the {len(runs)} runs: {listing(ways)}. So the charged time"
+        f"The commands vary between {len(runs)} runs: {listing(ways)}. So the charged time"
         " can differ when the study is run again, even with the same seeds."
     )
     yield Finding("varies", varying, text)
