@@ -178,3 +178,12 @@ def test_several_traces_add_up_wherever_one_is_taken(folder):
     cli("trace", "reprice", "old", "--seed", "9", "-o", "reseeded")
     assert "differ in their seed" in cli("trace", "summary", "new", "reseeded").stderr
     assert "holds no trace" in cli("trace", "summary", folder / "tmp", status=2).stderr
+
+
+def test_it_fails_if_the_swtpm_got_no_command():
+    script = """
+        swtpm socket --tpm2 --tpmstate dir=. --ctrl type=unixio,path=control --daemon
+        swtpm_ioctl --unix control -s
+    """
+    done = cli("exec", "--profile", CHIP, "--", "sh", "-ec", script, status=1)
+    assert "no command" in done.stderr

@@ -142,7 +142,8 @@ def test_a_run_that_is_refused_or_sends_nothing_fails_and_keeps_the_old_trace():
 
 
 @pytest.mark.parametrize("output", ["--trace", "--json"])
-def test_a_full_disk_does_not_change_the_status(output):
+def test_a_full_disk_does_not_change_the_status(output, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
     flags = ("--tpm", "--profile", CHIP, output, "/dev/full", "--")
     for script, status in (("tpm2_pcrreset 16", 0), ("tpm2_pcrreset 16; exit 7", 7)):
         done = cli("exec", *flags, "sh", "-c", script, status=status)

@@ -18,7 +18,7 @@ _HERE = Path(__file__).parent
 def built() -> Iterator[Client]:
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder, "client")
-        flags = ["-O2", "-D_GNU_SOURCE", f"-I{_HERE.parent}/swtpm-timing-plugin/preload"]
+        flags = ["-O2", "-D_GNU_SOURCE", f"-I{_HERE.parents[1]}/swtpm-timing-plugin/preload"]
         processes.output(["cc", *flags, _HERE / "client.c", "-o", program])
 
         def run(

@@ -201,6 +201,10 @@ def run_in_our_place(
 
 def exit_as(status: int) -> NoReturn:
     """End as a child did: with its status or, if that is negative, by the same signal."""
+    try:
+        sys.stderr.flush()
+    except OSError:  # Python would try again as it ends, and then end with 120.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
     raise SystemExit(_repeat_signal(status))
 
 

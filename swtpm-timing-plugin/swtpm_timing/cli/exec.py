@@ -161,6 +161,8 @@ def _run_on(
                 for file in files if trace_dir else ():
                     outfile.hand_over(file)
                 ran.overview = _read(files, chip, marks, copy)
+                if ran.overview and not ran.overview.summary.count:
+                    ran.overview, ran.problem = None, _NONE_SENT
             else:
                 ran.problem = _NONE_SENT if for_machine else _NONE_TIMED
         return ran

@@ -17,14 +17,17 @@ from tools.chroots.tree import keep_option
 _TESTS = (
     "tests/preload",
     "tests/launch",
+    "tests/machine",
     "tests/extension",
     "tests/papers/designs",
     "tests/virt",
     "tests/sid",
 )
-# The linters, the fuzzer and the browser say the same on any system, and are large.
-_LEFT_OUT = ("chromium", "clang", "libclang", "shellcheck")
-_NOT_RUN = "not fuzzer"
+# The linters, the fuzzer and the browser say the same on any system, and are large. sid has
+# no package of IBM's TSS.
+_LEFT_OUT = ("chromium", "clang", "libclang", "shellcheck", "tss2")
+# The last two rest on Debian 12's OpenSSL and its provider for the TPM.
+_NOT_RUN = "not (fuzzer or ibms_tss or tls_example or guests_kernel_sends)"
 _ENVIRONMENT = Path("/var/cache/venv")
 _CACHE = Path("/var/cache/swtpm-timing")
 _VERSIONS = (

@@ -15,7 +15,7 @@ from swtpm_timing.profiles import Profile
 from swtpm_timing.tpm import swtpm
 from tools.chroots.tree import Chroot
 
-OPTIONS = Options(seed=1, mode="account")
+OPTIONS = Options(seed=1, mode="account", persona=False)  # The workload uses every algorithm.
 
 
 @dataclass(frozen=True)
