@@ -68,9 +68,8 @@ def _timed(guest: BareGuest, scale: float, rounds: int) -> list[tuple[float, tra
     """Return each command's time by the guest's clock, with its line in the trace."""
     with connect(guest.lab.uri) as connection:
         domain = connection.lookupByName(guest.name)
-        attachment.change(
-            domain, lambda _: Settings(PROFILE, Options(scale=scale, variance="mean"))
-        )
+        options = Options(scale=scale, variance="mean", persona=False)
+        attachment.change(domain, lambda _: Settings(PROFILE, options))
         trace = status.files_of(domain).trace
     inside_ms = _inside_ms(guest, rounds)
     return list(zip(inside_ms, list(traces.read(trace))[-rounds:], strict=True))

@@ -14,8 +14,9 @@ from swtpm_timing.tpm import swtpm
 from swtpm_timing.tpm.tpm12 import Tpm12
 from tools.bench.result import Result
 
-# The mean of a few searches for primes is a matter of chance, so the swtpm does not vary.
-_MEAN = Options(variance="mean")
+# The mean of a few searches for primes is a matter of chance, so the swtpm does not vary. A persona
+# would refuse some of the tests.
+_MEAN = Options(variance="mean", persona=False)
 _CHIPS = {"1.2": "infineon-1.2", "2.0": "infineon-slb9670-7.85"}
 _PLAN = Plan(samples=5, key_samples=1, as_owner=True)
 _SHARE, _LEAST_MS = 0.02, 0.3

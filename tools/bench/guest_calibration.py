@@ -23,7 +23,7 @@ from swtpm_timing.virt.lab import temporary_lab
 from tools.bench.result import Result
 
 _CHIP = "intel-ptt"
-_MEAN = Options(variance="mean")
+_MEAN = Options(variance="mean", persona=False)
 _PLAN = Plan(samples=5, key_samples=0)
 _SHARE, _LEAST_MS = 0.02, 0.3
 
