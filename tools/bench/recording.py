@@ -71,6 +71,7 @@ def run() -> list[Result]:
             Result("a command under record", plain_ms, ms, "ms", "<= +0.2", ms <= plain_ms + 0.2)
         )
 
+        (folder / "capture").unlink()  # The TCTI appends.
         _summary("instant", f"{pcap}; tpm2_getrandom -o random 4", "delay", folder)
         whole = (folder / "capture").read_bytes()
         (folder / "long").write_bytes(whole * 50_000)  # It has two commands.
